@@ -1,0 +1,11 @@
+# detectron2 has no PyPI release, and its extension is tied to one torch build: both come from
+# conda-forge. The solver picks a CUDA build where there is a GPU. The rest is in pyproject.toml.
+name: longtail
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - detectron2=0.6
+  - pytorch>=2.10
+  - torchvision
+  - pip
