@@ -1,0 +1,31 @@
+"""Tensor functions of the batched model.
+
+Shapes: B images, G slots for objects in each, N boxes in each, R regions in all, C channels.
+Boxes are x1, y1, x2, y2 in pixels. Off the CPU, the ops of a training step read nothing back to
+the host, and no shape depends on a tensor's values.
+"""
+
+from longtail.ops.boxes import clip_boxes, encode_boxes, take
+from longtail.ops.mask_encoding import encode_masks
+from longtail.ops.mask_targets import Outlines, rasterize
+from longtail.ops.matching import match, sample
+from longtail.ops.nms import nms
+from longtail.ops.padding import in_use
+from longtail.ops.pyramid import Pooler, Pyramid, Regions, read_pyramid
+
+__all__ = [
+    "Outlines",
+    "Pooler",
+    "Pyramid",
+    "Regions",
+    "clip_boxes",
+    "encode_boxes",
+    "encode_masks",
+    "in_use",
+    "match",
+    "nms",
+    "rasterize",
+    "read_pyramid",
+    "sample",
+    "take",
+]

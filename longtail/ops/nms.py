@@ -1,0 +1,37 @@
+"""Non-maximum suppression that returns a mask, and so keeps its shape."""
+
+import torch
+import torchvision
+from torch import Tensor
+
+from longtail.ops.boxes import pairwise_iou
+
+
+def nms(boxes: Tensor, valid: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    """Which of `boxes` [B, N, 4], sorted best first, survive greedy suppression.
+
+    A surviving box suppresses the later ones of its row that have its label and an IoU with it
+    above `threshold`. Boxes that are not `valid` [B, N] neither suppress nor survive.
+    """
+    form = _with_torchvision if boxes.is_cpu else _with_fixed_shapes
+    return form(boxes, valid, labels, threshold)
+
+
+def _with_torchvision(boxes: Tensor, valid: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    keep = torch.zeros_like(valid)
+    for row in range(len(boxes)):
+        index = valid[row].nonzero()[:, 0]
+        # Labels are kept apart by moving their boxes apart, which float64 does without rounding.
+        chosen, order = boxes[row, index].double(), -index.double()
+        apart = chosen + labels[row, index, None] * 2.0**17
+        keep[row, index[torchvision.ops.nms(apart, order, threshold)]] = True
+    return keep
+
+
+def _with_fixed_shapes(boxes: Tensor, valid: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    overlaps = [pairwise_iou(part, boxes) > threshold for part in boxes.split(128, 1)]
+    suppresses = (torch.cat(overlaps, 1) & (labels[:, :, None] == labels[:, None])).triu_(1)
+    keep = valid.clone()
+    for i in range(boxes.shape[1]):
+        keep.masked_fill_(suppresses[:, i] & keep[:, i, None], False)
+    return keep
