@@ -1,0 +1,62 @@
+"""Parses each annotation file once."""
+
+import hashlib
+import logging
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from longtail.data.reader import build_store
+from longtail.data.records import AnnotationFile, read_json
+from longtail.data.store import Store
+from longtail.errors import UserError
+from longtail.files import cache_folder
+
+_LAYOUT_VERSION = 1  # raise it when the store or the reader's repairs change
+_WORTH_CACHING = 2**20  # bytes
+
+logger = logging.getLogger(__name__)
+
+
+def load_store(path: Path) -> Store:
+    """The file's annotations, mapped from the cache if this very file was read before."""
+    if not path.is_file():
+        raise UserError(f"The annotation file {path} does not exist.")
+    stat = path.stat()
+    if stat.st_size < _WORTH_CACHING:
+        return _parse(path)
+    home = cache_folder() / "annotations" / _digest(path.resolve())
+    folder = home / _digest(_LAYOUT_VERSION, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    with suppress(OSError, ValueError, EOFError):
+        return Store.open(folder)
+
+    store = _parse(path)
+    try:
+        for stale in home.glob("[!.]*"):
+            if stale != folder or not _is_whole(folder):
+                shutil.rmtree(stale, ignore_errors=True)
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=home) as partial:
+            store.save(Path(partial))
+            with suppress(OSError):  # another process got there first
+                Path(partial).rename(folder)
+        return Store.open(folder)
+    except OSError as error:
+        logger.warning(f"Cannot cache {path} in {home} ({error}); it will be parsed each time.")
+        return store
+
+
+def _parse(path: Path) -> Store:
+    file = read_json(path, AnnotationFile, "an LVIS- or COCO-format annotation file")
+    return build_store(file, str(path))
+
+
+def _is_whole(folder: Path) -> bool:
+    with suppress(OSError, ValueError, EOFError):
+        return Store.open(folder) is not None
+    return False
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

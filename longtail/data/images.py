@@ -1,0 +1,115 @@
+"""Reading and resizing pictures."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image
+
+from longtail.errors import UserError
+
+MOST_PIXELS = 170_000_000
+PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+_REDUCTIONS = {
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+}
+
+Size = tuple[int, int]
+"""Height and width."""
+
+
+class BrokenPicture(UserError):
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path, self.reason = path, reason
+
+    def __str__(self) -> str:
+        return f"Cannot use the picture {self.path}: {self.reason}."
+
+
+class Picture(NamedTuple):
+    """A picture file whose header has been read, and whose pixels have not."""
+
+    path: str
+    data: bytes
+    size: Size
+    is_jpeg: bool
+    orientation: int
+    """The EXIF orientation that will be applied; 1 is none."""
+
+    @staticmethod
+    def open(path: str, stated_size: Size | None = None) -> "Picture":
+        """The picture as a viewer shows it, turned by its EXIF orientation.
+
+        If annotations state a size that only the unturned pixels have, they were drawn on those.
+        """
+        with _reading(path):
+            data = Path(path).read_bytes()
+            header = Image.open(io.BytesIO(data))
+            has_exif = "exif" in header.info or header.format == "TIFF"
+            orientation = header.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
+        stored = header.height, header.width
+        if stored[0] * stored[1] > MOST_PIXELS:
+            raise BrokenPicture(path, f"it has over {MOST_PIXELS:,} pixels")
+        size = stored[::-1] if orientation in (5, 6, 7, 8) else stored
+        if stated_size and stated_size != size:
+            if stated_size != stored:
+                sizes = [f"{width}×{height}" for height, width in (size, stated_size)]
+                raise BrokenPicture(path, f"it is {sizes[0]}, and its annotations say {sizes[1]}")
+            size, orientation = stored, 1
+        return Picture(path, data, size, header.format in ("JPEG", "MPO"), orientation)
+
+    def pixels(self, size: Size | None = None) -> np.ndarray:
+        """Eight-bit BGR, at `size` if given. A JPEG that shrinks a lot is decoded small."""
+        size, flags = size or self.size, cv2.IMREAD_COLOR
+        # Whole factors only: a partial block at the edge would shift the picture under its boxes.
+        for factor, reduced in _REDUCTIONS.items():
+            sides = zip(self.size, size, strict=True)
+            if self.is_jpeg and all(a % factor == 0 and a >= b * factor for a, b in sides):
+                flags = reduced
+                break
+        if self.orientation == 1:
+            flags |= cv2.IMREAD_IGNORE_ORIENTATION
+        image = cv2.imdecode(np.frombuffer(self.data, np.uint8), flags)
+        if image is None:
+            raise BrokenPicture(self.path, "it is cut short or damaged")
+        return resize(image, size)
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Image.DecompressionBombError as error:
+        raise BrokenPicture(path, f"it has over {MOST_PIXELS:,} pixels") from error
+    except (OSError, SyntaxError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or "it is empty, damaged or not a picture"
+        raise BrokenPicture(path, reason) from error
+
+
+def resize(image: np.ndarray, size: Size) -> np.ndarray:
+    if image.shape[:2] == size:
+        return image
+    # Bilinear sampling skips pixels, and so aliases, once a picture shrinks by much.
+    method = cv2.INTER_AREA if size[0] * 1.5 < image.shape[0] else cv2.INTER_LINEAR
+    return cv2.resize(image, size[::-1], interpolation=method)
+
+
+def fit(sizes: np.ndarray, short_side: np.ndarray | int, longest: int) -> np.ndarray:
+    """`sizes` [..., 2] scaled as detectron2's `ResizeShortestEdge` does; side 0 leaves them."""
+    side = np.asarray(short_side)[..., None]
+    scaled = sizes * (side / sizes.min(-1, keepdims=True))
+    scaled = scaled * np.minimum(longest / scaled.max(-1, keepdims=True).clip(1), 1)
+    return np.where(side > 0, (scaled + 0.5).astype(np.int64).clip(1), sizes)
+
+
+def is_picture_name(name: str) -> bool:
+    return name.lower().endswith(PICTURE_SUFFIXES) and not name.startswith(".")

@@ -1,0 +1,75 @@
+"""From an image or a few tiles to a sample: decoding, resizing and flipping."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import hotcoco
+import numpy as np
+
+from longtail.batch import Sample
+from longtail.data.datasets import Dataset
+from longtail.data.images import fit
+from longtail.data.mosaic import Mosaic, Tile
+from longtail.data.records import Segmentation
+from longtail.data.segmentation import as_rle
+from longtail.ops.outlines import NO_EDGES, bitmap_edges, polygon_edges
+
+
+@dataclass(frozen=True)
+class Mapper:
+    longest_side: int
+    rgb: bool
+    flip_axis: str = "horizontal"
+    with_masks: bool = False
+
+    def scene(
+        self, dataset: Dataset, image: int, objects: np.ndarray, classes: np.ndarray, side: int
+    ) -> Sample:
+        """An image with its short side at `side`, and the given ones of its objects."""
+        height, width = size = fit(dataset.sizes[image], side, self.longest_side).tolist()
+        scale = np.tile((size / dataset.sizes[image])[::-1], 2)
+        boxes = dataset.store.boxes[objects]
+        boxes[:, 2:] += boxes[:, :2]
+        boxes = (boxes * scale).clip(0, [width, height] * 2)
+        edges = []
+        if self.with_masks:
+            edge_scale = np.append(scale, 1).astype(np.float32)
+            edges = [mask_edges(dataset.store.mask(i)) * edge_scale for i in objects]
+        pixels = dataset.picture(image).pixels((height, width))
+        return _without_empty_boxes(Sample(self.colours(pixels), boxes, classes, edges))
+
+    def mosaic(self, tiles: Sequence[Tile], columns: int, side: int) -> Sample:
+        mosaic = Mosaic(tiles, columns)
+        size = np.rint(fit(mosaic.size, side, self.longest_side)).astype(int)
+        pixels, boxes, classes = mosaic.draw(*size)
+        return _without_empty_boxes(Sample(self.colours(pixels), boxes, classes))
+
+    def colours(self, bgr: np.ndarray) -> np.ndarray:
+        return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr) if self.rgb else bgr
+
+    def flip(self, sample: Sample) -> Sample:
+        axis = ("horizontal", "vertical").index(self.flip_axis)
+        extent, columns = sample.image.shape[1 - axis], slice(axis, 4, 2)
+        boxes, edges = sample.boxes.copy(), [part.copy() for part in sample.edges]
+        boxes[:, columns] = extent - boxes[:, columns][:, ::-1]
+        for part in edges:
+            part[:, columns] = extent - part[:, columns]
+        return Sample(cv2.flip(sample.image, 1 - axis), boxes, sample.classes, edges)
+
+
+def mask_edges(mask: Segmentation) -> np.ndarray:
+    if mask is None:
+        return NO_EDGES
+    if isinstance(mask, list):
+        return polygon_edges(mask)
+    rle = as_rle(mask, *mask.size)
+    x, y, width, height = hotcoco.mask.to_bbox(rle).astype(int)
+    window = hotcoco.mask.decode(rle)[y : y + height, x : x + width]
+    return bitmap_edges(window) + np.array([x, y, x, y, 0], np.float32)
+
+
+def _without_empty_boxes(sample: Sample) -> Sample:
+    keep = (sample.boxes[:, 2:] - sample.boxes[:, :2] > 1e-3).all(1)
+    edges = [part for part, kept in zip(sample.edges, keep, strict=False) if kept]
+    return Sample(sample.image, sample.boxes[keep], sample.classes[keep], edges)

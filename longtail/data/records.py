@@ -1,0 +1,82 @@
+"""The records of an LVIS- or COCO-format file, as leniently as exports write them."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from longtail.errors import UserError
+
+Id = int | str
+NULL = Raw(b"null")
+T = TypeVar("T")
+
+
+class Category(Struct, omit_defaults=True):
+    id: Id
+    name: str
+    supercategory: str | None = None
+    synset: str | None = None
+    synonyms: list[str] | None = None
+    frequency: str | None = None
+
+
+class Image(Struct, gc=False):
+    id: Id
+    file_name: str | None = None
+    coco_url: str | None = None
+    height: int | None = None
+    width: int | None = None
+    neg_category_ids: list[Id] | None = None
+    not_exhaustive_category_ids: list[Id] | None = None
+
+
+class Annotation(Struct, gc=False):
+    """Its own id is not read: exports repeat them, and nothing refers to them."""
+
+    image_id: Id
+    category_id: Id
+    bbox: tuple[float, ...] | None = None
+    area: float | None = None
+    iscrowd: bool | None = None
+    segmentation: Raw = NULL
+    attributes: Raw = NULL
+
+
+class AnnotationFile(Struct):
+    images: list[Image]
+    categories: list[Category]
+    annotations: list[Annotation] | None = None
+
+
+class RunLengths(Struct, gc=False):
+    size: tuple[int, int]
+    counts: str | list[int]
+
+
+Segmentation = list[list[float]] | RunLengths | None
+
+
+def read_json(path: Path, kind: type[T], description: str) -> T:
+    """Parses a file. Numbers in quotes are taken for numbers, and a byte-order mark is skipped."""
+    try:
+        text = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        return msgspec.json.decode(text, type=kind, strict=False)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path} is not {description}: {error}.") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not a whole JSON file in UTF-8: {error}.") from error
+
+
+def as_raw(value: Any) -> Raw:
+    return Raw(msgspec.json.encode(value))
+
+
+def same_id(identifier: Id) -> Id:
+    """One value for 7 and "7", which some files mix."""
+    if isinstance(identifier, str) and identifier.isdecimal() and identifier[0] != "0":
+        return int(identifier)
+    return 0 if identifier == "0" else identifier
