@@ -1,0 +1,27 @@
+# detectron2's Mask R-CNN with a ResNet-50 FPN, on torchvision's ImageNet weights.
+MODEL:
+  WEIGHTS: timm/resnet50.tv_in1k
+  MASK_ON: True
+  BACKBONE: {NAME: build_resnet_fpn_backbone}
+  RESNETS: {DEPTH: 50, OUT_FEATURES: [res2, res3, res4, res5]}
+  FPN: {IN_FEATURES: [res2, res3, res4, res5]}
+  ANCHOR_GENERATOR: {SIZES: [[32], [64], [128], [256], [512]]}
+  RPN:
+    IN_FEATURES: [p2, p3, p4, p5, p6]
+    PRE_NMS_TOPK_TRAIN: 2000
+    PRE_NMS_TOPK_TEST: 1000
+    POST_NMS_TOPK_TRAIN: 1000
+    POST_NMS_TOPK_TEST: 1000
+  ROI_HEADS: {NAME: StandardROIHeads, IN_FEATURES: [p2, p3, p4, p5], SCORE_THRESH_TEST: 0.0001}
+  ROI_BOX_HEAD: {NAME: FastRCNNConvFCHead, NUM_FC: 2, POOLER_RESOLUTION: 7}
+  ROI_MASK_HEAD: {NUM_CONV: 4, POOLER_RESOLUTION: 14}
+INPUT:
+  MIN_SIZE_TRAIN: [640, 672, 704, 736, 768, 800]
+DATALOADER:
+  SAMPLER_TRAIN: RepeatFactorTrainingSampler
+  NUM_WORKERS: 8
+SOLVER:
+  IMS_PER_BATCH: 16
+  BASE_LR: 0.02
+TEST:
+  DETECTIONS_PER_IMAGE: 300

@@ -1,0 +1,18 @@
+"""detectron2's config with this project's keys: reading it, checking it, and its stages."""
+
+from longtail.config.defaults import get_cfg
+from longtail.config.loading import as_dict, flatten, from_dict, load_config, set_key
+from longtail.config.stages import Stage, stages_of
+from longtail.config.validation import validate
+
+__all__ = [
+    "Stage",
+    "as_dict",
+    "flatten",
+    "from_dict",
+    "get_cfg",
+    "load_config",
+    "set_key",
+    "stages_of",
+    "validate",
+]

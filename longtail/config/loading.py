@@ -1,0 +1,174 @@
+"""Reading yaml files and command-line overrides into a config."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from detectron2.config import CfgNode
+
+from longtail.config.defaults import get_cfg
+from longtail.config.values import coerce
+from longtail.errors import UserError, suggestion
+
+_PACKAGE = Path(__file__).parents[1]
+RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def recipes() -> list[str]:
+    """The names of the shipped configs."""
+    paths = (path.relative_to(RECIPES).with_suffix("") for path in RECIPES.rglob("*.yaml"))
+    return sorted(path.as_posix() for path in paths)
+
+
+def load_config(name: str, overrides: Sequence[Any] = ()) -> CfgNode:
+    """`name` is a yaml file or a shipped recipe, and `overrides` are KEY VALUE KEY VALUE ..."""
+    if len(overrides) % 2:
+        raise UserError(f"Overrides are KEY VALUE pairs, and {overrides[-1]!r} has no value.")
+    cfg = get_cfg()
+    _merge_file(cfg, _find(name, Path()), ())
+    for key, value in zip(overrides[::2], overrides[1::2], strict=True):
+        if key.startswith("STAGES.") and key.split(".")[1] not in cfg.STAGES and key.count(".") > 1:
+            known = ", ".join(cfg.STAGES) or "none"
+            raise UserError(f"{key} names no stage of this config. It has: {known}.")
+        set_key(cfg, key, value)
+    return cfg
+
+
+def set_key(cfg: CfgNode, key: str, value: Any) -> None:
+    """Sets a dotted key. A mapping sets the keys within it, and leaves the others."""
+    path = key.split(".")
+    if path[0] == "STAGES":
+        _set_stage_key(cfg.STAGES, path[1:], value)
+        return
+    for leaf, typed in _leaves(key, value):
+        *parents, name = leaf.split(".")
+        node = cfg
+        for parent in parents:
+            node = node.setdefault(parent, CfgNode())
+        node[name] = typed
+
+
+def _set_stage_key(stages: CfgNode, path: list[str], value: Any) -> None:
+    if len(path) < 2 and isinstance(value, str):
+        value = None if value in ("None", "()") else _parse_yaml(value, "STAGES")
+    if not path:
+        if value and not isinstance(value, Mapping):
+            raise UserError("STAGES must map each stage's name to its overrides, in order.")
+        if not value:
+            stages.clear()
+        for name, overrides in (value or {}).items():
+            _set_stage_key(stages, [str(name)], overrides)
+        return
+    name, *inner = path
+    if not re.fullmatch(r"\w[\w-]*", name) or name == "eval":
+        raise UserError(f"STAGES: {name!r} cannot name a stage's folder.")
+    if value is False and not inner:
+        stages.pop(name, None)
+        return
+    settings = {".".join(inner): value} if inner else value or {}
+    if not isinstance(settings, Mapping):
+        raise UserError(f"STAGES.{name} must be a set of keys, or False to leave the stage out.")
+    stage = stages.setdefault(name, CfgNode())
+    try:
+        for key, setting in settings.items():
+            if str(key).startswith("STAGES"):
+                raise UserError("A stage cannot have STAGES.")
+            set_key(stage, str(key), setting)
+    except UserError as error:
+        raise UserError(f"Stage {name}: {error}") from error
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    defaults = _defaults()
+    if key in defaults:
+        yield key, coerce(key, value, defaults[key])
+    elif not any(known.startswith(key + ".") for known in defaults):
+        while isinstance(value, Mapping) and value:  # a whole key finds a better suggestion
+            inner, value = next(iter(value.items()))
+            key += f".{inner}"
+        elsewhere = [known for known in defaults if known.endswith("." + key.upper())]
+        hint = f" Did you mean {elsewhere[0]}?" if elsewhere else suggestion(key, defaults)
+        raise UserError(f"There is no key {key}.{hint}")
+    elif isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _leaves(f"{key}.{name}", inner)
+    elif value is not None:
+        raise UserError(f"{key} is a set of keys, and cannot be {value!r}.")
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return flatten(get_cfg())
+
+
+def _find(name: str, folder: Path) -> Path:
+    """A file, from `folder` if its path is relative, or else a recipe."""
+    recipe = RECIPES / f"{name.removeprefix('configs/').removesuffix('.yaml')}.yaml"
+    for path in (folder / Path(name).expanduser(), recipe):
+        if path.is_file():
+            return path
+    raise UserError(f"{name} is neither a config file nor a recipe.{suggestion(name, recipes())}")
+
+
+def _merge_file(cfg: CfgNode, path: Path, children: tuple[Path, ...]) -> None:
+    if path.resolve() in children:
+        raise UserError(f"{path} is its own _BASE_.")
+    content = _parse_yaml(path.read_bytes(), str(path)) or {}
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must be a yaml mapping of keys to values.")
+    bases = content.pop("_BASE_", ())
+    try:
+        for base in [bases] if isinstance(bases, str) else bases:
+            _merge_file(cfg, _find(base, path.parent), (*children, path.resolve()))
+        for key, value in content.items():
+            set_key(cfg, str(key), value)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, where yaml would silently drop the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"{key.value} is given twice", key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{source} is not valid yaml: {error}") from error
+
+
+def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value by its dotted key."""
+    values = {}
+    for name, value in node.items():
+        key = prefix + name
+        values |= flatten(value, key + ".") if isinstance(value, Mapping) else {key: value}
+    return values
+
+
+def as_dict(value: Any) -> Any:
+    """A config in plain types, which yaml and a weights-only `torch.load` accept."""
+    if isinstance(value, Mapping):
+        return {name: as_dict(inner) for name, inner in value.items()}
+    return [as_dict(inner) for inner in value] if isinstance(value, list | tuple) else value
+
+
+def from_dict(values: Mapping[str, Any]) -> CfgNode:
+    """The config that `as_dict` saved. Keys added since then have their defaults."""
+    cfg = get_cfg()
+    for key, value in values.items():
+        set_key(cfg, key, value)
+    return cfg
