@@ -1,0 +1,64 @@
+"""detectron2's ResNet and FPN, computed with fewer passes over the feature maps."""
+
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, ShapeSpec
+from detectron2.modeling import FPN, build_resnet_backbone
+from detectron2.modeling.backbone.fpn import LastLevelMaxPool
+from torch import Tensor
+
+
+class FoldedConv2d(Conv2d):
+    """A convolution whose frozen batch norm scales its weights, and not its much larger output."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        norm = self.norm
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        weight = self.weight * scale[:, None, None, None]
+        x = self._conv_forward(x, weight, norm.bias - norm.running_mean * scale)
+        return x if self.activation is None else self.activation(x)
+
+
+class FeaturePyramidNetwork(FPN):
+    """The FPN with its top-down half as a function of its own, so that it compiles by itself."""
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        return self.top_down(self.bottom_up(images))
+
+    def top_down(self, stages: dict[str, Tensor]) -> dict[str, Tensor]:
+        maps: list[Tensor] = []
+        coarser = None
+        layers = zip(self.in_features[::-1], self.lateral_convs, self.output_convs, strict=True)
+        for name, lateral, output in layers:
+            x = lateral(stages[name])
+            if coarser is not None:
+                x = _add_upsampled(x, coarser)
+                x = x / 2 if self._fuse_type == "avg" else x
+            coarser = x
+            maps.insert(0, output(x))
+        maps.append(F.max_pool2d(maps[-1], kernel_size=1, stride=2))
+        return dict(zip(self._out_features, maps, strict=True))
+
+
+def _add_upsampled(fine: Tensor, coarse: Tensor) -> Tensor:
+    """Nearest upsampling as a broadcast, whose gradient is a plain sum."""
+    batch, channels, height, width = coarse.shape
+    blocks = fine.permute(0, 2, 3, 1).reshape(batch, height, 2, width, 2, channels)
+    blocks = blocks + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]
+    return blocks.reshape(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
+
+
+def build_backbone(cfg: CfgNode) -> FeaturePyramidNetwork:
+    fpn = cfg.MODEL.FPN
+    backbone = FeaturePyramidNetwork(
+        bottom_up=build_resnet_backbone(cfg, ShapeSpec(channels=3)),
+        in_features=fpn.IN_FEATURES,
+        out_channels=fpn.OUT_CHANNELS,
+        norm=fpn.NORM,
+        top_block=LastLevelMaxPool(),
+        fuse_type=fpn.FUSE_TYPE,
+    )
+    for module in backbone.modules():
+        if isinstance(module, Conv2d) and isinstance(module.norm, FrozenBatchNorm2d):
+            module.__class__ = FoldedConv2d
+    return backbone

@@ -1,0 +1,121 @@
+"""Sharing per-class output layers between classes.
+
+Zhu et al., "Rectify the Regression Bias in Long-Tailed Object Detection", give three remedies,
+and all are one formula. With a map g from classes to heads, class c uses α·W₀ + (1 − α)·W[g(c)].
+The class-agnostic branch (CAB) has g(c) = c; clustering and merging have α = 0 and another g.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+
+from longtail.classes import Classes
+from longtail.errors import UserError
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Which classes share what."""
+
+    alpha: float = 0.0
+    group_by: str = ""
+    """"count" or "scale" clusters the classes into `num_groups` heads."""
+    num_groups: int = 0
+    merge: Sequence[str] = ()
+    """Each entry, such as "r" or "rc", names frequency groups that get one head together."""
+
+    @classmethod
+    def from_config(cls, node: CfgNode, class_agnostic: bool) -> "Sharing":
+        if class_agnostic:
+            return cls(merge=("rcf",))
+        return cls(**{key.lower(): value for key, value in node.items()})
+
+    def heads(self, classes: Classes) -> list[int]:
+        """Each class's head, numbered from 0 without gaps."""
+        if not classes.num_images and (self.group_by or set(self.merge) - {"rcf"}):
+            raise UserError("SHARING.GROUP_BY and SHARING.MERGE need the training data's counts.")
+        heads = np.arange(len(classes))
+        if self.group_by:
+            by = {"count": classes.instance_counts, "scale": classes.mean_scales}[self.group_by]
+            rank = np.argsort(np.argsort(-np.array(by), kind="stable"))
+            heads = rank * self.num_groups // len(classes)
+        for number, groups in enumerate(self.merge, len(classes)):
+            heads[np.isin(classes.frequencies, list(groups))] = number
+        return np.unique(heads, return_inverse=True)[1].tolist()
+
+
+class SharedLinear(nn.Module):
+    """A layer with `outputs` values for each class, shared between classes as `sharing` says.
+
+    `in_shape` is (channels,) to stand for a linear layer, or (channels, 1, 1) for a convolution.
+    With no sharing, or one head for all, its state is exactly that of detectron2's layer.
+    """
+
+    heads: Tensor
+    alpha: Tensor
+
+    def __init__(
+        self, in_shape: Sequence[int], outputs: int, classes: Classes, sharing: Sharing
+    ) -> None:
+        super().__init__()
+        heads = sharing.heads(classes)
+        self.outputs, self.instance_counts = outputs, classes.instance_counts
+        self.has_branch = sharing.alpha > 0
+        is_stock = max(heads) == 0 or heads == list(range(len(heads)))
+        self.register_buffer("heads", torch.tensor(heads), persistent=not is_stock)
+        self.register_buffer("alpha", torch.tensor(sharing.alpha), persistent=self.has_branch)
+        rows = (max(heads) + 1) * outputs
+        self.weight = nn.Parameter(torch.randn(rows, *in_shape) * 0.001)
+        self.bias = nn.Parameter(torch.zeros(rows))
+        if self.has_branch:
+            self.shared_weight = nn.Parameter(torch.randn(outputs, *in_shape) * 0.001)
+            self.shared_bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor, classes: Tensor) -> Tensor:
+        """[R, N, outputs] from `x` [R, N, channels], each row by its own one of `classes` [R]."""
+        weight, bias = (self._mixed(name, classes) for name in ("weight", "bias"))
+        return torch.baddbmm(bias[:, None], x, weight.flatten(2).transpose(1, 2))
+
+    def _mixed(self, name: str, classes: Tensor) -> Tensor:
+        own = getattr(self, name).unflatten(0, (-1, self.outputs))
+        own = own.index_select(0, self.heads[classes])
+        return own.lerp(getattr(self, f"shared_{name}"), self.alpha) if self.has_branch else own
+
+    def fold(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The class-specific layer with the outputs of `state`, whatever sharing that had."""
+        folded = {}
+        for name in ("weight", "bias"):
+            own = state[name].float().unflatten(0, (-1, self.outputs))
+            if "heads" in state:
+                own = own[state["heads"]]
+            elif len(own) == 1:
+                own = own.expand(len(self.heads), *own.shape[1:])
+            if "alpha" in state:
+                own = own.lerp(state[f"shared_{name}"].float(), float(state["alpha"]))
+            folded[name] = own.flatten(0, 1)
+        return folded
+
+    def unfold(self, folded: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The state of this layer that is nearest to a class-specific one.
+
+        The branch starts as the mean over classes, and a head as the mean over its members, both
+        weighted by instances. With a head a class and α below 1, the outputs are unchanged.
+        """
+        state = {name: value.cpu() for name, value in self.state_dict().items()}
+        counts = torch.tensor(self.instance_counts).clamp(min=1).double()
+        members = F.one_hot(self.heads.cpu()).T * counts
+        alpha = float(self.alpha)
+        for name in ("weight", "bias"):
+            values = folded[name].double().reshape(len(counts), -1)
+            if self.has_branch:
+                shared = counts @ values / counts.sum()
+                state[f"shared_{name}"] = shared.float().view(state[f"shared_{name}"].shape)
+                values = (values - alpha * shared) / (1 - alpha) if alpha < 1 else values
+            means = members @ values / members.sum(1, keepdim=True)
+            state[name] = means.float().view(state[name].shape)
+        return state

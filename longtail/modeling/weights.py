@@ -1,0 +1,115 @@
+"""Putting weights into a model, so that nothing is left random by accident."""
+
+import logging
+import re
+
+import torch
+from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
+from torch import Tensor, nn
+
+from longtail.classes import Classes
+from longtail.errors import UserError, some
+from longtail.modeling.sharing import SharedLinear
+from longtail.modeling.weight_files import Weights
+
+logger = logging.getLogger(__name__)
+
+_BOTTOM_UP = "backbone.bottom_up."
+_PER_CLASS = re.compile(r"\.(cls_score|bbox_pred|classification|mask_head\.predictor)\.")
+_NOT_LEARNED = re.compile(r"^pixel_(mean|std)$|cell_anchors|num_batches_tracked$")
+_RESNET_RENAMES = (
+    (r"^(conv1|bn1)\.", r"stem.\1."),
+    (r"^layer(\d)", lambda match: f"res{int(match[1]) + 1}"),
+    (r"bn(\d)", r"conv\1.norm"),
+    (r"downsample\.0", "shortcut"),
+    (r"downsample\.1", "shortcut.norm"),
+)
+
+
+def load_weights(model: nn.Module, weights: Weights, classes: Classes, exactly: bool) -> None:
+    """Loads a whole detector, or a backbone, or a detector of other classes.
+
+    With `exactly`, the model must come out computing just what the weights did. Otherwise only
+    the backbone must be complete, and layers that the weights lack keep their initial values.
+    """
+    own = model.state_dict()
+    state = _renamed(weights, own)
+    if weights.classes and weights.classes.names != classes.names:
+        state = {key: value for key, value in state.items() if not _PER_CLASS.search(key)}
+    changed = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, SharedLinear) and not _convert_sharing(layer, f"{name}.", state)
+    ]
+    misfits = [key for key in state if key in own and state[key].shape != own[key].shape]
+    fitting = {key: value for key, value in state.items() if key not in misfits}
+    missing, unused = (
+        [key for key in keys if not _NOT_LEARNED.search(key)]
+        for keys in model.load_state_dict(fitting, strict=False)
+    )
+
+    if exactly:  # a Mask R-CNN's weights make a whole Faster R-CNN
+        faults = {"lacks": missing, "has more": [key for key in unused if ".mask_head." not in key]}
+        faults["shares differently"] = changed
+    else:
+        faults = {"lacks": [key for key in missing if key.startswith(_BOTTOM_UP)]}
+        faults["has more"] = [key for key in unused if key.startswith(_BOTTOM_UP)]
+    faults["lacks"] = [key for key in faults["lacks"] if key not in misfits]
+    faults["has another shape for"] = [
+        f"{key} ({list(state[key].shape)}, not {list(own[key].shape)})"
+        for key in misfits
+        if exactly or not _PER_CLASS.search(key)
+    ]
+    if any(faults.values()):
+        reasons = "; ".join(
+            f"it {fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys
+        )
+        raise UserError(f"MODEL.WEIGHTS {weights.source} does not fit this model: {reasons}.")
+    if missing:
+        layers = list(
+            dict.fromkeys(
+                ".".join(key.split(".")[:3]).removesuffix(".weight").removesuffix(".bias")
+                for key in missing
+            )
+        )
+        logger.info(f"Not in {weights.source}, and so starting afresh: {some(layers, 16)}.")
+
+
+def _renamed(weights: Weights, own: dict[str, Tensor]) -> dict[str, Tensor]:
+    state = dict(weights.state)
+    if "layer1.0.conv1.weight" in state:  # torchvision's and timm's ResNets
+        return {
+            _resnet_name(key): value for key, value in state.items() if not key.startswith("fc.")
+        }
+    if weights.loose_names:
+        logging.getLogger("detectron2.checkpoint").setLevel(logging.ERROR)
+        return align_and_update_state_dicts(own, state, c2_conversion=weights.caffe2)
+    if "stem.conv1.weight" in state:
+        return {_BOTTOM_UP + key: value for key, value in state.items()}
+    return state
+
+
+def _resnet_name(key: str) -> str:
+    for pattern, replacement in _RESNET_RENAMES:
+        key = re.sub(pattern, replacement, key)  # type: ignore[call-overload]
+    return _BOTTOM_UP + key
+
+
+def _convert_sharing(layer: SharedLinear, prefix: str, state: dict[str, Tensor]) -> bool:
+    """Rewrites the layer's entries for its own sharing. Returns whether its outputs are kept."""
+    theirs = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+    own = {key: value.cpu() for key, value in layer.state_dict().items()}
+    same = theirs.keys() == own.keys() and theirs["weight"].shape == own["weight"].shape
+    if not theirs or (
+        same and all(theirs[k].equal(own[k]) for k in own.keys() & {"heads", "alpha"})
+    ):
+        return True
+    folded = layer.fold(theirs)
+    for key in theirs:
+        del state[prefix + key]
+    if folded["weight"].shape != (len(layer.heads) * layer.outputs, *own["weight"].shape[1:]):
+        state[prefix + "weight"] = folded["weight"]  # of other classes: a misfit
+        return True
+    converted = layer.unfold(folded)
+    state.update({prefix + key: value for key, value in converted.items()})
+    return torch.allclose(layer.fold(converted)["weight"], folded["weight"], atol=1e-6)
