@@ -1,0 +1,24 @@
+"""The `longtail` command. A subcommand imports what it needs only once it runs."""
+
+import argparse
+from collections.abc import Sequence
+
+from longtail.cli import score, train
+from longtail.cli.reporting import reporting
+
+COMMANDS = {"train": train, "score": score}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("longtail", description="Detectors for mostly rare classes.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        summary = (module.__doc__ or "").splitlines()[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=module.__doc__))
+    args, rest = parser.parse_known_args(arguments)
+    if rest and (not hasattr(args, "opts") or rest[0].startswith("--")):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # KEY VALUE pairs may stand on both sides of a flag
+        args.opts += rest
+    with reporting():
+        COMMANDS[args.command].run(args)

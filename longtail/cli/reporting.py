@@ -1,0 +1,27 @@
+"""How a command speaks, and how it ends when something is wrong."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from longtail.console import logger, logging_to, printable
+from longtail.errors import UserError
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Logs to standard error. What the user can mend ends in one message, with no traceback."""
+    with ExitStack() as stack:
+        if not logger.handlers:
+            stack.enter_context(logging_to())
+        try:
+            yield
+        except UserError as error:
+            print(printable(f"Error: {error}"), file=sys.stderr)
+            sys.exit(1)
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            print(printable(f"Error: {where}{error.strerror or error}."), file=sys.stderr)
+            sys.exit(1)
+        except KeyboardInterrupt:
+            sys.exit(130)

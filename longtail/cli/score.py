@@ -1,0 +1,33 @@
+"""Score a results file against annotations."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("annotations", type=Path, help="an LVIS- or COCO-format file")
+    add("results", type=Path, help="detections in the standard results format")
+    add("--json", action="store_true", help="print every figure as JSON, per-class AP included")
+    add("--train", type=Path, metavar="FILE", help="training annotations, to find the rare classes")
+    add("--max-detections", type=int, metavar="N", help="instead of LVIS's 300 or COCO's 100")
+
+
+def run(args: Namespace) -> None:
+    from longtail.console import logger
+    from longtail.data.cache import load_store
+    from longtail.data.datasets import count_classes
+    from longtail.evaluation.protocol import Protocol
+    from longtail.evaluation.results import read_results
+    from longtail.evaluation.scoring import format_scores, score
+
+    store = load_store(args.annotations)
+    classes = count_classes([load_store(args.train)]) if args.train else None
+    protocol = Protocol.of(store, args.max_detections)
+    scores = score(store, read_results(args.results, store), protocol, classes)
+    if args.json:
+        logger.info(str(protocol))
+        print(json.dumps(scores, indent=1))
+    else:
+        print(f"{protocol}\n{format_scores({'': scores})}")

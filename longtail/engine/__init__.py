@@ -1,0 +1,1 @@
+"""Running a config: its stages, their training loops, checkpoints and evaluation."""

@@ -1,0 +1,76 @@
+"""Evaluating finished weights, with no training."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+
+from longtail.classes import Classes
+from longtail.config import stages_of
+from longtail.console import logging_to
+from longtail.data.datasets import Dataset, count_classes, load_dataset
+from longtail.engine import folder as run_folder
+from longtail.engine.data import check_test_set, open_dataset
+from longtail.engine.device import choose_device
+from longtail.engine.models import adopt_settings, build_model
+from longtail.engine.resume import latest_checkpoint
+from longtail.engine.testing import evaluate
+from longtail.errors import UserError
+from longtail.modeling.weight_files import Weights, from_checkpoint, read_weights
+from longtail.modeling.weights import load_weights
+
+logger = logging.getLogger(__name__)
+
+
+def eval_only(cfg: CfgNode, resume: bool = False) -> None:
+    """Evaluates MODEL.WEIGHTS, or with `resume` the newest checkpoint in OUTPUT_DIR."""
+    cfg, folder = cfg.clone(), Path(cfg.OUTPUT_DIR).expanduser()
+    weights = _weights(cfg, folder, resume)
+    adopt_settings(cfg, weights)
+    stages = dict(stages_of(cfg))
+    cfg = stages.get(weights.stage) or list(stages.values())[-1]
+    if not cfg.DATASETS.TEST:
+        raise UserError("DATASETS.TEST is empty, so --eval-only has nothing to evaluate on.")
+    if (folder / run_folder.CONFIG).exists() or run_folder.holds_a_run(folder):
+        folder /= "eval"
+
+    with ExitStack() as stack:
+        if comm.is_main_process():
+            stack.enter_context(run_folder.claim(folder))
+            stack.enter_context(logging_to(folder / "log.txt"))
+        datasets = [open_dataset(name, cfg.DATASETS.IMAGE_ROOT) for name in cfg.DATASETS.TEST]
+        classes = weights.classes or _classes_of_data(cfg, datasets[0])
+        for dataset in datasets:
+            check_test_set(dataset, classes)
+        model = build_model(cfg, classes, choose_device(cfg))
+        load_weights(model, weights, classes, exactly=True)
+        results = evaluate(model, cfg, datasets, classes, folder)
+        if comm.is_main_process():
+            run_folder.write_results(folder, results)
+            logger.info(f"The results are in {folder / run_folder.RESULTS}.")
+
+
+def _weights(cfg: CfgNode, folder: Path, resume: bool) -> Weights:
+    if resume and (checkpoint := latest_checkpoint(folder)):
+        return from_checkpoint(f"the checkpoint in {folder}", checkpoint)
+    weights = read_weights(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None
+    if not weights or not any("cls_score" in key for key in weights.state):
+        given = f"{weights.source} is not a whole detector" if weights else "it is empty"
+        raise UserError(
+            f"--eval-only needs a trained detector as MODEL.WEIGHTS, such as a run's "
+            f"model_final.pth, and {given}."
+        )
+    return weights
+
+
+def _classes_of_data(cfg: CfgNode, test: Dataset) -> Classes:
+    """For detectron2's checkpoints, which do not name their classes."""
+    try:
+        root = cfg.DATASETS.IMAGE_ROOT
+        if stores := [load_dataset(name, root).store for name in cfg.DATASETS.TRAIN]:
+            return count_classes(stores)
+    except UserError as error:
+        logger.info(f"Taking the classes from {test.name}, as DATASETS.TRAIN is absent: {error}")
+    return Classes.uncounted([category.name for category in test.store.categories])

@@ -1,0 +1,93 @@
+"""A stage's training records: metrics.json, TensorBoard events, and progress in the log."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from detectron2.utils import comm
+from torch import Tensor
+
+from longtail.console import SECONDS_BETWEEN_LINES, duration
+from longtail.errors import UserError
+from longtail.files import atomic_write
+
+logger = logging.getLogger(__name__)
+
+
+class MetricsWriter:
+    """Sums the losses on the device, and reads them only when they are written."""
+
+    def __init__(self, folder: Path, first_step: int, length: int, steps_after: int) -> None:
+        self.name, self.path = folder.name, folder / "metrics.json"
+        self.length, self.steps_after = length, steps_after
+        self._sums: Tensor | None = None
+        self._names: list[str] = []
+        self._count, self._pace = 0, 0.0
+        self._since, self._logged = time.monotonic(), -math.inf
+        self._events = None
+        if comm.is_main_process():
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._forget_from(first_step)
+            self._events = SummaryWriter(str(folder), purge_step=first_step)
+
+    def _forget_from(self, step: int) -> None:
+        """Drops what an interrupted run recorded after its last checkpoint."""
+        lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
+        with atomic_write(self.path) as file:
+            whole = (line for line in lines if line.endswith(b"}\n"))
+            file.writelines(line for line in whole if json.loads(line)["iteration"] < step)
+
+    def add(self, losses: Mapping[str, Tensor]) -> None:
+        values = torch.stack(list(losses.values()))
+        self._names, self._count = list(losses), self._count + 1
+        self._sums = values if self._sums is None else self._sums + values
+
+    def flush(self, step: int, rate: float) -> None:
+        """Records the mean since the last call, over all processes, as that of `step`."""
+        if self._sums is None:
+            return
+        if comm.get_world_size() > 1:
+            dist.all_reduce(self._sums)
+        means = (self._sums / (self._count * comm.get_world_size())).tolist()
+        losses = dict(zip(self._names, means, strict=True))
+        total, now = sum(means), time.monotonic()
+        if not math.isfinite(total):
+            raise UserError(
+                f"Stage {self.name} diverged by step {step + 1}: the loss is {total}. Lower "
+                "SOLVER.BASE_LR or set SOLVER.CLIP_GRADIENTS. Its checkpoints are from before."
+            )
+        pace = (now - self._since) / self._count
+        self._pace = 0.7 * self._pace + 0.3 * pace if self._pace else pace
+        self._sums, self._count, self._since = None, 0, now
+        self.write(step, {"total_loss": total, **losses, "lr": rate, "time": pace})
+
+        left = self.length - step - 1
+        if now - self._logged >= SECONDS_BETWEEN_LINES or not left:
+            self._logged = now
+            parts = " ".join(f"{name[5:]} {value:.3f}" for name, value in losses.items())
+            logger.info(
+                f"{self.name} {step + 1:,}/{self.length:,}  loss {total:.3f} ({parts})  "
+                f"lr {rate:.2g}  {pace:.3f} s/step  left: stage {duration(left * self._pace)}, "
+                f"run {duration((left + self.steps_after) * self._pace)}"
+            )
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        if self._events:
+            with self.path.open("a") as file:
+                file.write(json.dumps({"iteration": step, **values}) + "\n")
+            for name, value in values.items():
+                self._events.add_scalar(name, value, step)
+
+    def restart_clock(self) -> None:
+        """Keeps time that was not spent training out of the estimate."""
+        self._since = time.monotonic()
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()

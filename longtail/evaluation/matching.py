@@ -1,0 +1,163 @@
+"""Handing a store and some detections to hotcoco.
+
+It sees images, categories and objects numbered from 1 in the store's order, because the
+evaluators mistake an id of 0 for no match, and repeated ids for one object.
+"""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import hotcoco
+import msgspec
+import numpy as np
+
+from longtail.data.records import RunLengths
+from longtail.data.segmentation import as_rle
+from longtail.data.store import Store
+from longtail.errors import UserError
+from longtail.evaluation.results import Results
+
+
+@dataclass(frozen=True)
+class Instances:
+    """Objects or detections, as columns."""
+
+    image: np.ndarray
+    category: np.ndarray
+    boxes: np.ndarray
+    areas: np.ndarray
+    masks: list[Any] | None
+    scores: np.ndarray | None = None
+    crowd: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that an evaluator needs."""
+
+    sizes: np.ndarray
+    num_categories: int
+    objects: Instances
+    detections: Instances
+    not_exhaustive: list[list[int]] | None
+    """Each image's partly labelled categories, or None under COCO's rules."""
+
+    @property
+    def kind(self) -> str:
+        return "bbox" if self.objects.masks is None else "segm"
+
+
+def build_task(
+    store: Store, results: Results, rows: np.ndarray, kind: str, federated: bool
+) -> Task:
+    """The store's objects and `rows` of the results, which must all be of checked classes."""
+    sizes, image = np.array(store.sizes), results.image[rows]
+    boxes, crowd = results.boxes[rows], store.crowd
+    areas, object_masks, masks = boxes[:, 2] * boxes[:, 3], None, None
+    if kind == "segm":
+        masks = _detection_masks(results, rows, sizes)
+        areas = hotcoco.mask.area(masks).astype(float) if masks else areas
+        boxes = np.nan_to_num(boxes)
+        object_masks = [_object_mask(store, i) for i in range(len(store.category))]
+        crowd = crowd | (np.diff(store.mask_starts) == 0)  # with no mask, neither missed nor found
+
+    # The lvis package drops empty detections once it has applied the cap. pycocotools keeps them.
+    keep = np.flatnonzero(areas > 0) if federated else np.arange(len(rows))
+    detections = Instances(
+        image[keep],
+        results.category[rows[keep]],
+        boxes[keep],
+        areas[keep],
+        None if masks is None else [masks[row] for row in keep.tolist()],
+        scores=results.scores[rows[keep]],
+    )
+    objects = Instances(
+        store.object_images, store.category, store.boxes, store.areas, object_masks, crowd=crowd
+    )
+    partly = np.split(store.not_exhaustive, store.not_exhaustive_starts[1:-1])
+    not_exhaustive = [part.tolist() for part in partly] if federated else None
+    sizes[sizes[:, 0] == 0] = 2**12  # of no stated size and with no detection: any size will do
+    return Task(sizes, len(store.categories), objects, detections, not_exhaustive)
+
+
+def _detection_masks(results: Results, rows: np.ndarray, sizes: np.ndarray) -> list[Any]:
+    """Their run lengths. Fills in the `sizes` of images that state none."""
+    masks, known = results.masks(rows), sizes.tolist()
+    for number, image in enumerate(results.image[rows].tolist()):
+        mask = masks[number]
+        try:
+            if isinstance(mask, list):
+                mask = masks[number] = as_rle(mask, *known[image])
+            elif not isinstance(mask["counts"], str):
+                mask = masks[number] = as_rle(msgspec.convert(mask, RunLengths), *known[image])
+            if not known[image][0]:
+                known[image] = sizes[image] = mask["size"]
+            if mask["size"] != known[image]:
+                raise ValueError(f"its size is {mask['size']}, and its image's {known[image]}")
+        except (ValueError, TypeError, KeyError, msgspec.ValidationError) as error:
+            where = f"{results.source}: detection {rows[number]}"
+            raise UserError(f"{where} has a bad segmentation ({error}).") from error
+    return masks
+
+
+def _object_mask(store: Store, index: int) -> Any:
+    mask = store.mask(index)
+    if mask is None:
+        x, y, width, height = store.boxes[index].tolist()
+        return [[x, y, x + width, y, x + width, y + height, x, y + height]]
+    return mask if isinstance(mask, list) else as_rle(mask, *mask.size)
+
+
+def evaluate(task: Task) -> hotcoco.COCOeval:
+    """Matches and accumulates. Caps are the caller's business: none is applied here."""
+    objects, found = task.objects, task.detections
+    images: list[dict[str, Any]] = [
+        {"id": number, "height": height, "width": width, "file_name": ""}
+        for number, (height, width) in enumerate(task.sizes.tolist(), 1)
+    ]
+    if task.not_exhaustive is not None:
+        for image, partly in zip(images, task.not_exhaustive, strict=True):
+            image["not_exhaustive_category_ids"] = [category + 1 for category in partly]
+            image["neg_category_ids"] = []
+        count = task.num_categories
+        absent = np.setdiff1d(
+            found.image * count + found.category, objects.image * count + objects.category
+        )
+        for pair in absent.tolist():
+            images[pair // count]["neg_category_ids"].append(pair % count + 1)
+    categories = [
+        {"id": n + 1, "name": str(n), "frequency": "f"} for n in range(task.num_categories)
+    ]
+    truth = hotcoco.COCO.from_arrays(
+        images,
+        categories,
+        objects.image + 1,
+        objects.category + 1,
+        objects.boxes,
+        area=objects.areas,
+        iscrowd=objects.crowd,
+        segmentation=objects.masks,
+    )
+    columns = [found.image + 1, found.boxes, found.scores, found.category + 1]
+    detections = truth.load_res(np.column_stack(columns), segmentation=found.masks)  # type: ignore[arg-type]
+    if found.masks:
+        detections.update_anns(ids=np.arange(1, len(found.areas) + 1), area=found.areas)
+
+    federated = task.not_exhaustive is not None
+    with warnings.catch_warnings(action="ignore"):  # that the cap is not the standard one
+        evaluator = hotcoco.COCOeval(
+            truth, detections.cap_detections_per_image(None), task.kind, lvis_style=federated
+        )
+        evaluator.params.max_dets = [2**30]
+        evaluator.evaluate()
+        evaluator.accumulate()
+    return evaluator
+
+
+def precision(task: Task) -> np.ndarray:
+    """[10 IoU thresholds, 101 recalls, categories, 4 sizes]; NaN where there are no objects."""
+    accumulated = evaluate(task).eval
+    assert accumulated is not None
+    values = np.asarray(accumulated["precision"])[..., 0]
+    return np.where(values < 0, np.nan, values)
