@@ -8,4 +8,5 @@ dependencies:
   - detectron2=0.6
   - pytorch>=2.10
   - torchvision
+  - numpy<2.4  # for Triton's interpreter, which tests the GPU kernels on a CPU
   - pip

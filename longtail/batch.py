@@ -17,6 +17,7 @@ class Sample(NamedTuple):
     boxes: np.ndarray = np.zeros((0, 4))  # [objects, 4], as x1, y1, x2, y2
     classes: np.ndarray = np.zeros(0, np.int64)
     edges: Sequence[np.ndarray] = ()  # each object's outline, with no rows if it has no mask
+    is_mosaic: bool = False
 
 
 class Batch(NamedTuple):
@@ -27,14 +28,16 @@ class Batch(NamedTuple):
     boxes: Tensor  # [B, G, 4]
     classes: Tensor  # [B, G]
     counts: Tensor  # [B], how many of the G are objects
+    is_mosaic: Tensor  # [B]
     outlines: Outlines
 
     def to(self, device: torch.device) -> "Batch":
         def move(tensor: Tensor) -> Tensor:
             return tensor.to(device, non_blocking=True)
 
-        edges, spans, *limits = self.outlines
-        return Batch(*map(move, self[:-1]), Outlines(move(edges), move(spans), *limits))  # type: ignore[arg-type, call-arg]
+        edges, spans = move(self.outlines.edges), move(self.outlines.spans)
+        outlines = self.outlines._replace(edges=edges, spans=spans)
+        return Batch._make([*map(move, self[:-1]), outlines])
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -59,5 +62,6 @@ def collate(samples: Sequence[Sample], size_divisibility: int) -> Batch:
         boxes=torch.from_numpy(boxes),
         classes=torch.from_numpy(classes),
         counts=torch.tensor(counts),
+        is_mosaic=torch.tensor([sample.is_mosaic for sample in samples]),
         outlines=Outlines.pack([sample.edges for sample in samples], slots[1]),
     )

@@ -93,7 +93,7 @@ def test_pooling_equals_detectron2s(seed, sampling_ratio, extent):
     torch.manual_seed(seed)
     maps, pyramid = random_pyramid()
     boxes, valid = random_boxes(2, 6, extent=extent), torch.rand(2, 6) < 0.7
-    regions, _ = ops.Pooler(3, sampling_ratio, 2, 5).regions(boxes, valid)
+    regions = ops.Pooler(3, sampling_ratio, 2, 5).regions(boxes, valid)
     pooler = ROIPooler(3, [1 / 4, 1 / 8, 1 / 16, 1 / 32], sampling_ratio, "ROIAlignV2")
     expected = pooler(maps, [Boxes(part[keep]) for part, keep in zip(boxes, valid, strict=True)])
     torch.testing.assert_close(ops.read_pyramid(pyramid, [regions])[0], expected, atol=1e-4, rtol=0)
@@ -115,7 +115,9 @@ def rasterize(edges, boxes, size):
 def test_polygons_are_drawn_as_pycocotools_draws_them():
     rng, boxes = np.random.default_rng(0), random_boxes(500)
     # They cross themselves and each other, and reach outside the box.
-    masks = [[random_polygon(rng, box + (-9, -9, 9, 9)) for _ in "ab"] for box in boxes.numpy()]
+    masks = [
+        [random_polygon(rng, np.add(box, (-9, -9, 9, 9))) for _ in "ab"] for box in boxes.numpy()
+    ]
     ours = rasterize([polygon_edges(mask) for mask in masks], boxes, 28)
     assert (ours != PolygonMasks(masks).crop_and_resize(boxes, 28)).float().mean() < 1e-4
 

@@ -1,10 +1,12 @@
 """Which device to compute on, and in what precision."""
 
 import os
+from contextlib import AbstractContextManager
 
 import torch
 from detectron2.config import CfgNode
 
+from longtail import ops
 from longtail.errors import UserError
 
 
@@ -28,6 +30,10 @@ def choose_precision(cfg: CfgNode, device: torch.device) -> torch.dtype:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float16
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def choose_ops(cfg: CfgNode) -> AbstractContextManager[None]:
+    return ops.use_kernels(None if cfg.FAST_PATH else False)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

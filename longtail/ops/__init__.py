@@ -6,6 +6,7 @@ the host, and no shape depends on a tensor's values.
 """
 
 from longtail.ops.boxes import clip_boxes, encode_boxes, take
+from longtail.ops.dispatch import use_kernels
 from longtail.ops.mask_encoding import encode_masks
 from longtail.ops.mask_targets import Outlines, rasterize
 from longtail.ops.matching import match, sample
@@ -28,4 +29,5 @@ __all__ = [
     "read_pyramid",
     "sample",
     "take",
+    "use_kernels",
 ]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longtail.ops.dispatch import kernels_for
 from longtail.ops.outlines import NO_EDGES
 from longtail.ops.padding import in_use
 
@@ -42,13 +43,16 @@ def rasterize(outlines: Outlines, spans: Tensor, boxes: Tensor, size: int) -> Te
     The pixels are pycocotools'. It snaps vertices to a grid five times finer than the mask and
     walks each edge; where that walk crosses a column has a closed form, which is used here.
     """
+    scale = size / (boxes[:, 2:] - boxes[:, :2]).clamp(min=0.1)
+    if kernels := kernels_for(boxes.device):
+        return kernels.rasterize(outlines, spans, boxes, scale, size)
+
     device, most = boxes.device, max(outlines.most_edges, 1)
     owned = torch.arange(most, device=device) < spans[:, 1:] - spans[:, :1]
     pairs = in_use(owned)
     region, owned = pairs // most, owned.flatten()[pairs]
     edges = outlines.edges[(spans[region, 0] + pairs % most) * owned]
 
-    scale = size / (boxes[:, 2:] - boxes[:, :2]).clamp(min=0.1)
     ends = (edges[:, :4].unflatten(1, (2, 2)) - boxes[region, None, :2]) * scale[region, None]
     ends = (5 * ends + 0.5).long()
     ends = torch.where(ends[:, :1, :1] > ends[:, 1:, :1], ends.flip(1), ends)

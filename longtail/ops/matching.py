@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from longtail.ops.boxes import pairwise_iou
+from longtail.ops.dispatch import kernels_for
 
 _MOST_PAIRS = 2**22  # IoUs held at once, however many objects there are
 
@@ -18,6 +19,8 @@ class Matches(NamedTuple):
 
 def match(boxes: Tensor, objects: Tensor, counts: Tensor) -> Matches:
     """Matches `boxes` [B or 1, N, 4] with the first `counts` [B] of `objects` [B, G, 4]."""
+    if kernels := kernels_for(boxes.device):
+        return kernels.match(boxes, objects, counts)
     (batch, slots, _), num_boxes = objects.shape, boxes.shape[1]
     real = torch.arange(slots, device=counts.device) < counts[:, None]
     best = boxes.new_zeros(batch, num_boxes)

@@ -5,6 +5,7 @@ import torchvision
 from torch import Tensor
 
 from longtail.ops.boxes import pairwise_iou
+from longtail.ops.dispatch import kernels_for
 
 
 def nms(boxes: Tensor, valid: Tensor, labels: Tensor, threshold: float) -> Tensor:
@@ -13,6 +14,8 @@ def nms(boxes: Tensor, valid: Tensor, labels: Tensor, threshold: float) -> Tenso
     A surviving box suppresses the later ones of its row that have its label and an IoU with it
     above `threshold`. Boxes that are not `valid` [B, N] neither suppress nor survive.
     """
+    if kernels := kernels_for(boxes.device):
+        return kernels.nms(boxes, valid, labels, threshold)
     form = _with_torchvision if boxes.is_cpu else _with_fixed_shapes
     return form(boxes, valid, labels, threshold)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchvision.ops import roi_align
 
 from longtail.ops.boxes import box_area
+from longtail.ops.dispatch import kernels_for
 from longtail.ops.padding import in_use
 
 
@@ -63,11 +64,30 @@ class Regions(NamedTuple):
     """Boxes to pool with half-pixel-aligned ROIAlign."""
 
     boxes: Tensor  # [R, 4], in image pixels
-    image: Tensor  # [R]
+    slot: Tensor  # [R], each one's flat index in `shape`
     level: Tensor  # [R], log2 of the stride to pool from
     valid: Tensor  # [R]; the others pool to zeros
+    shape: tuple[int, int]  # B and N
     size: int
     sampling_ratio: int
+
+    @property
+    def image(self) -> Tensor:
+        return self.slot // self.shape[1]
+
+    def pick(self, values: Tensor) -> Tensor:
+        """[R, ...] from [B, N, ...]."""
+        return values.flatten(0, 1)[self.slot]
+
+    def spread(self, values: Tensor) -> Tensor:
+        """[B, N, ...] from [R, ...], with zeros in the slots that were left out."""
+        slots = self.shape[0] * self.shape[1]
+        if len(values) < slots:
+            values = values.new_zeros(slots, *values.shape[1:]).index_copy(0, self.slot, values)
+        return values.unflatten(0, self.shape)
+
+    def only(self, rows: slice) -> "Regions":
+        return Regions._make([*(column[rows] for column in self[:4]), *self[4:]])
 
 
 class Pooler(NamedTuple):
@@ -78,15 +98,18 @@ class Pooler(NamedTuple):
     finest: int
     coarsest: int
 
-    def regions(self, boxes: Tensor, valid: Tensor) -> tuple[Regions, Tensor]:
-        """Regions that cover the `valid` [B, N] ones of `boxes`, and their flat indices."""
+    def levels(self, boxes: Tensor) -> Tensor:
+        level = (4 + torch.log2(box_area(boxes).sqrt() / 224 + 1e-8)).floor()
+        return level.nan_to_num().clamp(self.finest, self.coarsest).long()
+
+    def regions(self, boxes: Tensor, valid: Tensor) -> Regions:
+        """Regions that cover the `valid` [B, N] ones of `boxes`."""
         rows = in_use(valid)
         chosen = torch.where(valid[..., None], boxes, 0).flatten(0, 1)[rows]
-        level = (4 + torch.log2(box_area(chosen).sqrt() / 224 + 1e-8)).floor()
-        level = level.nan_to_num().clamp(self.finest, self.coarsest).long()
-        image = rows // valid.shape[1]
-        used = valid.flatten()[rows]
-        return Regions(chosen, image, level, used, self.size, self.sampling_ratio), rows
+        used, shape = valid.flatten()[rows], (valid.shape[0], valid.shape[1])
+        return Regions(
+            chosen, rows, self.levels(chosen), used, shape, self.size, self.sampling_ratio
+        )
 
 
 def read_pyramid(
@@ -96,8 +119,9 @@ def read_pyramid(
 
     The reads are one op so that their gradients can share one buffer.
     """
-    maps = [level.float().contiguous() for level in pyramid.maps]
-    found = [_pool(maps, pyramid.finest, part).to(pyramid.pixels.dtype) for part in regions]
+    if kernels := kernels_for(pyramid.pixels.device):
+        return kernels.read_pyramid(pyramid, regions, pixels)
+    found = [_pool(pyramid.maps, pyramid.finest, part).to(pyramid.pixels.dtype) for part in regions]
     if pixels is not None:
         rows = pyramid.pixels.flatten(0, 1).index_select(0, pixels.flatten())
         found.append(rows.unflatten(0, pixels.shape))
@@ -111,6 +135,8 @@ def _pool(maps: Sequence[Tensor], finest: int, regions: Regions) -> Tensor:
         here = regions.valid & (regions.level == level)
         rows = in_use(here)
         chosen = rois[rows] * here[rows, None]
-        part = roi_align(features, chosen, regions.size, 2.0**-level, regions.sampling_ratio, True)
+        part = roi_align(
+            features.float(), chosen, regions.size, 2.0**-level, regions.sampling_ratio, True
+        )
         pooled.index_add_(0, rows, part * here[rows, None, None, None])
     return pooled
