@@ -26,6 +26,10 @@ VARIANTS = {
         "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True,
         "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK": True,
     },
+    "cascade": {
+        "MODEL.ROI_HEADS.NAME": "CascadeROIHeads",
+        "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True,  # all that stock's cascade allows
+    },
     "other keys": {
         "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [[0.5, 2]],
         "MODEL.ANCHOR_GENERATOR.OFFSET": 0.5,
@@ -89,8 +93,8 @@ def share_samples(monkeypatch, model, stock):
 
     def same_proposals(anchors, logits, deltas, sizes):
         return [
-            Instances(size, proposal_boxes=Boxes(boxes[valid]), objectness_logits=valid[valid])
-            for size, boxes, valid in zip(sizes, *proposed[0], strict=True)
+            Instances(size, proposal_boxes=Boxes(boxes[valid]), objectness_logits=logits[valid])
+            for size, boxes, logits, valid in zip(sizes, *proposed[0], strict=True)
         ]
 
     stock.proposal_generator.predict_proposals = same_proposals
@@ -131,7 +135,7 @@ def test_training_proposals(variant):
         expected, _ = stock.proposal_generator(images, stock.backbone(images.tensor), objects)
     maps, rpn = list(ours.backbone(images.tensor).values()), ours.proposal_generator
     found = rpn.propose(maps, rpn.anchors(maps), torch.tensor(images.image_sizes))
-    for boxes, valid, theirs in zip(*found, expected, strict=True):
+    for boxes, _, valid, theirs in zip(*found, expected, strict=True):
         assert valid.sum() == len(theirs)
         assert torch.cdist(boxes[valid], theirs.proposal_boxes.tensor, p=1).amin(0).max() < 0.01
 
@@ -194,7 +198,8 @@ def test_the_predictor_works_in_stock_heads():
     predictor = BoxPredictor(tiny_config(SETTINGS), heads.box_head.output_shape)
     predictor.load_state_dict(heads.box_predictor.state_dict())
     outputs = []
-    for heads.box_predictor in (heads.box_predictor, predictor):
+    for layers in (heads.box_predictor, predictor):
+        heads.box_predictor = layers
         torch.manual_seed(0)
         with EventStorage():
             losses = stock.train()(records())

@@ -1,12 +1,20 @@
 """detectron2's config with this project's keys: reading it, checking it, and its stages."""
 
 from longtail.config.defaults import get_cfg
-from longtail.config.loading import as_dict, flatten, from_dict, load_config, set_key
+from longtail.config.loading import (
+    apply_overrides,
+    as_dict,
+    flatten,
+    from_dict,
+    load_config,
+    set_key,
+)
 from longtail.config.stages import Stage, stages_of
 from longtail.config.validation import validate
 
 __all__ = [
     "Stage",
+    "apply_overrides",
     "as_dict",
     "flatten",
     "from_dict",

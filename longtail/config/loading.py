@@ -25,10 +25,14 @@ def recipes() -> list[str]:
 
 def load_config(name: str, overrides: Sequence[Any] = ()) -> CfgNode:
     """`name` is a yaml file or a shipped recipe, and `overrides` are KEY VALUE KEY VALUE ..."""
-    if len(overrides) % 2:
-        raise UserError(f"Overrides are KEY VALUE pairs, and {overrides[-1]!r} has no value.")
     cfg = get_cfg()
     _merge_file(cfg, _find(name, Path()), ())
+    return apply_overrides(cfg, overrides)
+
+
+def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> CfgNode:
+    if len(overrides) % 2:
+        raise UserError(f"Overrides are KEY VALUE pairs, and {overrides[-1]!r} has no value.")
     for key, value in zip(overrides[::2], overrides[1::2], strict=True):
         if key.startswith("STAGES.") and key.split(".")[1] not in cfg.STAGES and key.count(".") > 1:
             known = ", ".join(cfg.STAGES) or "none"
@@ -95,6 +99,8 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, Mapping):
         for name, inner in value.items():
             yield from _leaves(f"{key}.{name}", inner)
+    elif isinstance(value, str) and value.startswith("{"):  # from the command line
+        yield from _leaves(key, _parse_yaml(value, key))
     elif value is not None:
         raise UserError(f"{key} is a set of keys, and cannot be {value!r}.")
 

@@ -10,30 +10,39 @@ from longtail.config.defaults import LOSSES
 from longtail.config.loading import flatten
 from longtail.config.stages import stages_of
 from longtail.errors import UserError
+from longtail.names import BOX_SOURCES, EXTRA_METRICS
 
 # The weights pass from stage to stage, so a stage cannot change what they mean.
-_WHOLE_RUN = (
-    "FAST_PATH",
+ARCHITECTURE = (
     "INPUT.FORMAT",
     "MODEL.ANCHOR_GENERATOR.",
     "MODEL.BACKBONE.NAME",
-    "MODEL.DEVICE",
     "MODEL.FPN.",
-    "MODEL.MASK_ON",
     "MODEL.PIXEL_",
     "MODEL.RESNETS.",
     "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS",
+    "MODEL.ROI_HEADS.IN_FEATURES",
     "MODEL.ROI_HEADS.NAME",
+    "MODEL.RPN.IN_FEATURES",
     "MODEL.RPN.BBOX_REG_WEIGHTS",
     "MODEL.RPN.CONV_DIMS",
-    "MODEL.WEIGHTS",
-    "OUTPUT_DIR",
-    "SEED",
+    "MODEL.ROI_BOX_CASCADE_HEAD.",
+    "MODEL.TIMM.NAME",
     *(
         f"MODEL.{head}.{key}"
         for head in ("ROI_BOX_HEAD", "ROI_MASK_HEAD")
         for key in ("NUM_CONV", "NUM_FC", "CONV_DIM", "FC_DIM", "NORM", "POOLER_RESOLUTION")
     ),
+)
+
+_WHOLE_RUN = (
+    *ARCHITECTURE,
+    "FAST_PATH",
+    "MODEL.DEVICE",
+    "MODEL.MASK_ON",
+    "MODEL.WEIGHTS",
+    "OUTPUT_DIR",
+    "SEED",
 )
 
 _PER_REGION_NORMS = ("", "GN", "FrozenBN")  # batch statistics would count the padding
@@ -48,10 +57,9 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "INPUT.FORMAT": ("BGR", "RGB"),
     "INPUT.MASK_FORMAT": ("polygon", "bitmask"),
     "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
-    "INPUT.MOSAIC.BOXES": ("fixed", "whole"),
     "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
     "MODEL.ANCHOR_GENERATOR.NAME": ("DefaultAnchorGenerator",),
-    "MODEL.BACKBONE.NAME": ("build_resnet_fpn_backbone",),
+    "MODEL.BACKBONE.NAME": ("build_resnet_fpn_backbone", "build_timm_fpn_backbone"),
     "MODEL.FPN.FUSE_TYPE": ("sum", "avg"),
     "MODEL.FPN.NORM": (*_PER_REGION_NORMS, "BN", "SyncBN"),
     "MODEL.KEYPOINT_ON": (False,),
@@ -71,7 +79,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "MODEL.ROI_BOX_HEAD.USE_FED_LOSS": (False,),
     "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE": (False,),
     "MODEL.ROI_HEADS.IOU_LABELS": ([0, 1],),
-    "MODEL.ROI_HEADS.NAME": ("StandardROIHeads",),
+    "MODEL.ROI_HEADS.NAME": ("StandardROIHeads", "CascadeROIHeads"),
     "MODEL.ROI_MASK_HEAD.NAME": ("MaskRCNNConvUpsampleHead",),
     "MODEL.ROI_MASK_HEAD.NORM": _PER_REGION_NORMS,
     "MODEL.ROI_MASK_HEAD.POOLER_TYPE": ("ROIAlignV2",),
@@ -96,11 +104,12 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 # Ranges, for the keys whose ends match a pattern.
 _RANGES: list[tuple[str, str, Callable[[Any], bool]]] = [
     (
-        "ALPHA|SHARE|MOMENTUM|POSITIVE_FRACTION|NMS_THRESH|_THRESH_TEST|WARMUP_FACTOR|MOSAIC.CROP",
+        "SHARING.ALPHA|DROP_PATH|_TRAINING.DECAY|SHARE|MOMENTUM|POSITIVE_FRACTION|NMS_THRESH|_THRESH_TEST|WARMUP_FACTOR|MOSAIC.CROP",
         "from 0 to 1",
         lambda value: 0 <= value <= 1,
     ),
     (
+        "EPOCHS|CLASSIFIER.(SIZE|IMS_PER_BATCH)|MOST_BOXES|SEESAW.EPS|BACKGROUND_RATIO|"
         "MAX_ITER|SOLVER.IMS_PER_BATCH|ACCUMULATE|CHECKPOINT_PERIOD|KEEP_CHECKPOINTS|_PER_IMAGE"
         "|NMS_TOPK_.*|MAX_SIZE_.*|POOLER_RESOLUTION|_DIM|_CHANNELS|CLIP_VALUE|RESNETS.NUM_GROUPS",
         "above 0",
@@ -112,13 +121,25 @@ _RANGES: list[tuple[str, str, Callable[[Any], bool]]] = [
         "0 or more",
         lambda value: value == "auto" or value >= 0,
     ),
+    ("POOLER_RESOLUTION", "at most 64", lambda value: value <= 64),
+    ("TRAIN_GROUPS", "some of the letters r, c and f", lambda v: v and set(v) <= set("rcf")),
+    ("TEST.METRICS", f"some of {', '.join(EXTRA_METRICS)}", lambda v: set(v) <= set(EXTRA_METRICS)),
+    (
+        "MOSAIC.BOXES",
+        f"a .json file or one of {', '.join(BOX_SOURCES)}",
+        lambda value: value in BOX_SOURCES or value.endswith(".json"),
+    ),
     ("PIXEL_MEAN|PIXEL_STD", "three numbers", lambda value: len(value) == 3),
     ("(RPN|BOX_HEAD).BBOX_REG_WEIGHTS", "four numbers", lambda value: len(value) == 4),
     ("MOSAIC.GRID", "rows and columns", lambda value: len(value) == 2 and min(value) > 0),
     ("MIN_SIZE_TRAIN", "one or more sizes", lambda value: value and min(value) >= 0),
     ("RPN.CONV_DIMS|ROI_HEADS.IOU_THRESHOLDS", "one number", lambda value: len(value) == 1),
     ("RPN.IOU_THRESHOLDS", "two rising numbers", lambda v: len(v) == 2 and 0 < v[0] <= v[1]),
-    ("SOLVER.STEPS", "rising", lambda value: list(value) == sorted(set(value))),
+    (
+        "SOLVER.STEPS|COUNT_BINS|BIN_EDGES",
+        "rising",
+        lambda value: list(value) == sorted(set(value)),
+    ),
     ("MODEL.LOSSES", f"some of {', '.join(LOSSES)}", lambda v: v and set(v) <= set(LOSSES)),
     (
         "MODEL.DEVICE",
@@ -173,6 +194,20 @@ def _conflicts(cfg: CfgNode) -> Iterator[str]:
     share, batch = cfg.INPUT.MOSAIC.SHARE, cfg.SOLVER.IMS_PER_BATCH
     if 0 < share < 1 and not 0 < round(share * batch) < batch:
         yield f"INPUT.MOSAIC.SHARE {share} cannot split a SOLVER.IMS_PER_BATCH of {batch}."
+    if model.ADVERSARIAL.ENABLED and not 0 < share < 1:
+        yield "MODEL.ADVERSARIAL needs an INPUT.MOSAIC.SHARE between 0 and 1."
+    if model.SELF_TRAINING.ENABLED and share != 0.5:
+        yield "MODEL.SELF_TRAINING needs an INPUT.MOSAIC.SHARE of 0.5; its WEIGHT sets the balance."
+    if set(cfg.DATASETS.TRAIN_GROUPS) != set("rcf") and model.ROI_BOX_HEAD.CLS_LOSS.NAME == "BAGS":
+        yield "DATASETS.TRAIN_GROUPS cannot be used with BAGS, which has groups of its own."
+    ious, weights = model.ROI_BOX_CASCADE_HEAD.IOUS, model.ROI_BOX_CASCADE_HEAD.BBOX_REG_WEIGHTS
+    if model.ROI_HEADS.NAME == "CascadeROIHeads" and (
+        len(ious) != len(weights) or list(ious[:1]) != model.ROI_HEADS.IOU_THRESHOLDS
+    ):
+        yield (
+            "MODEL.ROI_BOX_CASCADE_HEAD.IOUS must start at MODEL.ROI_HEADS.IOU_THRESHOLDS, "
+            "and be as many as its BBOX_REG_WEIGHTS."
+        )
     yield from _level_conflicts(model)
     yield from _sharing_conflicts(model, "ROI_BOX_HEAD", "CLS_AGNOSTIC_BBOX_REG")
     yield from _sharing_conflicts(model, "ROI_MASK_HEAD", "CLS_AGNOSTIC_MASK")
@@ -181,7 +216,8 @@ def _conflicts(cfg: CfgNode) -> Iterator[str]:
 def _level_conflicts(model: CfgNode) -> Iterator[str]:
     """Each consumer of feature maps must take an unbroken run of what it is offered."""
     stages = ["res2", "res3", "res4", "res5"]
-    levels = [name.replace("res", "p") for name in model.FPN.IN_FEATURES] + ["p6"]
+    levels = [name.replace("res", "p") for name in model.FPN.IN_FEATURES]
+    levels += [f"p{int(name[-1]) + 1}" for name in model.FPN.IN_FEATURES[-1:] if name in stages]
     chain = {
         "RESNETS.OUT_FEATURES": (model.RESNETS.OUT_FEATURES, stages),
         "FPN.IN_FEATURES": (model.FPN.IN_FEATURES, model.RESNETS.OUT_FEATURES),
@@ -192,8 +228,8 @@ def _level_conflicts(model: CfgNode) -> Iterator[str]:
         if not taken or f" {' '.join(taken)} " not in f" {' '.join(offered)} ":
             yield f"MODEL.{key} must be consecutive ones of {offered}, not {taken}."
             return
-    if model.FPN.IN_FEATURES[-1] != "res5":
-        yield "MODEL.FPN.IN_FEATURES must end with res5."
+    if model.FPN.IN_FEATURES[-1] != model.RESNETS.OUT_FEATURES[-1]:
+        yield "MODEL.FPN.IN_FEATURES must end where MODEL.RESNETS.OUT_FEATURES does."
     for key in ("SIZES", "ASPECT_RATIOS"):
         lists = model.ANCHOR_GENERATOR[key]
         if len(lists) not in (1, len(model.RPN.IN_FEATURES)) or len(set(map(len, lists))) != 1:

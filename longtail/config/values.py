@@ -1,6 +1,7 @@
 """Values as people type them, turned into the type that their key has."""
 
 import math
+import re
 from ast import literal_eval
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,7 @@ _NUMBER_OR = {"DATALOADER.REPEAT_THRESHOLD": "auto", "SOLVER.WEIGHT_DECAY_BIAS":
 _EXAMPLES: dict[str, Any] = {
     "MODEL.ANCHOR_GENERATOR.SIZES": [[0.0]],
     "MODEL.PROPOSAL_GENERATOR.MIN_SIZE": 0.0,
+    "TEST.COUNT_BINS": (0,),
     "TEST.EXPECTED_RESULTS": [[""]],
 }
 
@@ -56,7 +58,7 @@ def _items(value: Any) -> list[Any]:
         return [] if value is None else [value]
     text = value.strip()
     if text[:1] + text[-1:] not in ("()", "[]"):
-        return [text] if text else []
+        return text.split(",") if re.fullmatch(r"[\d.,\s]+\d", text) else [text] * bool(text)
     try:
         return _items(literal_eval(text))
     except (ValueError, SyntaxError):

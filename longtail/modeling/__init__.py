@@ -1,6 +1,10 @@
 """The batched detector. Importing this package registers it with detectron2."""
 
-from longtail.modeling.losses import CLASSIFICATION_LOSS_REGISTRY, ClassificationLoss
+from longtail.modeling.classification import (
+    CLASSIFICATION_LOSS_REGISTRY,
+    ClassificationLoss,
+    Labels,
+)
 from longtail.modeling.predictor import BoxPredictor
 from longtail.modeling.rcnn import LongTailRCNN
 from longtail.modeling.sharing import SharedLinear, Sharing
@@ -9,6 +13,7 @@ __all__ = [
     "CLASSIFICATION_LOSS_REGISTRY",
     "BoxPredictor",
     "ClassificationLoss",
+    "Labels",
     "LongTailRCNN",
     "SharedLinear",
     "Sharing",

@@ -1,15 +1,17 @@
-"""detectron2's ResNet and FPN, computed with fewer passes over the feature maps."""
+"""Building the backbone: detectron2's ResNet and FPN, with fewer passes over the feature maps."""
 
 import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.layers import Conv2d, FrozenBatchNorm2d, ShapeSpec
 from detectron2.modeling import FPN, build_resnet_backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
-from torch import Tensor
+from torch import Tensor, nn
+
+from longtail.modeling.timm_backbone import TimmBackbone
 
 
 class FoldedConv2d(Conv2d):
-    """A convolution whose frozen batch norm scales its weights, and not its much larger output."""
+    """A convolution whose batch norm, of fixed statistics, scales its weights and not its output."""
 
     def forward(self, x: Tensor) -> Tensor:
         norm = self.norm
@@ -49,16 +51,25 @@ def _add_upsampled(fine: Tensor, coarse: Tensor) -> Tensor:
 
 
 def build_backbone(cfg: CfgNode) -> FeaturePyramidNetwork:
-    fpn = cfg.MODEL.FPN
+    model, fpn = cfg.MODEL, cfg.MODEL.FPN
+    if model.BACKBONE.NAME == "build_timm_fpn_backbone":
+        bottom_up = TimmBackbone(
+            model.TIMM.NAME, fpn.IN_FEATURES, model.TIMM.DROP_PATH, model.BACKBONE.FREEZE_AT
+        )
+    else:
+        bottom_up = build_resnet_backbone(cfg, ShapeSpec(channels=3))
     backbone = FeaturePyramidNetwork(
-        bottom_up=build_resnet_backbone(cfg, ShapeSpec(channels=3)),
+        bottom_up=bottom_up,
         in_features=fpn.IN_FEATURES,
         out_channels=fpn.OUT_CHANNELS,
         norm=fpn.NORM,
         top_block=LastLevelMaxPool(),
         fuse_type=fpn.FUSE_TYPE,
     )
-    for module in backbone.modules():
+    for module in list(backbone.modules()):
         if isinstance(module, Conv2d) and isinstance(module.norm, FrozenBatchNorm2d):
             module.__class__ = FoldedConv2d
+            if model.RESNETS.TRAIN_AFFINE and module.weight.requires_grad:
+                # It is never called, so its statistics stay fixed while its scale and shift learn.
+                module.norm = nn.BatchNorm2d(module.out_channels)
     return backbone

@@ -20,7 +20,13 @@ class MaskHead(nn.Module):
 
     @configurable
     def __init__(
-        self, *, channels: Sequence[int], norm: str, classes: Classes, sharing: Sharing
+        self,
+        *,
+        channels: Sequence[int],
+        norm: str,
+        classes: Classes,
+        sharing: Sharing,
+        cosine_scale: float,
     ) -> None:
         """`channels` are those of the input, of each convolution, and of the upsampling."""
         super().__init__()
@@ -33,7 +39,7 @@ class MaskHead(nn.Module):
         self.deconv = nn.ConvTranspose2d(channels[-2], channels[-1], 2, stride=2)
         for layer in (*self.convs, self.deconv):
             c2_msra_fill(layer)
-        self.predictor = SharedLinear((channels[-1], 1, 1), 1, classes, sharing)
+        self.predictor = SharedLinear((channels[-1], 1, 1), 1, classes, sharing, cosine_scale)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, in_channels: int, classes: Classes) -> dict[str, Any]:
@@ -43,6 +49,7 @@ class MaskHead(nn.Module):
             "norm": head.NORM,
             "classes": classes,
             "sharing": Sharing.from_config(head.SHARING, head.CLS_AGNOSTIC_MASK),
+            "cosine_scale": head.COSINE_SCALE,
         }
 
     def forward(self, x: Tensor, classes: Tensor) -> Tensor:
@@ -50,7 +57,7 @@ class MaskHead(nn.Module):
         for conv in self.convs:
             x = conv(x).relu_()
         # The upsampling's windows do not overlap: it is one matrix product, four pixels wide.
-        count, side, channels = len(x), x.shape[-1], self.deconv.out_channels
+        count, side, channels = x.shape[0], x.shape[-1], self.deconv.out_channels
         weight = self.deconv.weight.permute(2, 3, 1, 0).flatten(0, 2)
         assert self.deconv.bias is not None
         x = F.linear(x.permute(0, 2, 3, 1).flatten(0, 2), weight, self.deconv.bias.repeat(4))

@@ -1,56 +1,37 @@
 """The box head's last layers: class scores, and boxes from shared regressors.
 
-Shapes: B images, N regions an image, D features a region, K detections an image.
+Shapes: B images, N regions an image, D features a region, C classes.
 """
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.box_regression import Box2BoxTransform
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Instances
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from longtail import ops
-from longtail.classes import Classes
+from longtail.classes import Category, Classes
 from longtail.errors import UserError
-from longtail.modeling.losses import CLASSIFICATION_LOSS_REGISTRY, ClassificationLoss, box_loss
-from longtail.modeling.rpn import Proposals
-from longtail.modeling.sharing import SharedLinear, Sharing
-
-_CANDIDATES_AT_ONCE = 1024
+from longtail.modeling.classification import ClassificationLoss, Labels, build_classification_loss
+from longtail.modeling.classification.base import counts
+from longtail.modeling.losses import BoxLoss
+from longtail.modeling.selection import Detections, Selection
+from longtail.modeling.sharing import SharedLinear, Sharing, unit
 
 
 class BoxTargets(NamedTuple):
-    boxes: Tensor  # [B, N, 4], the regions, positives first
-    objects: Tensor  # [B, M, 4], the box of the object of each of the first M
-    labels: Tensor  # [B, N]; the number of classes stands for background
+    boxes: Tensor  # [B, N, 4], the regions
+    objects: Tensor  # [B, M, 4], the objects of the first M regions; the rest are background
+    labels: Tensor  # [B, N]; C stands for background
     valid: Tensor  # [B, N]
-
-
-class Detections(NamedTuple):
-    """Best first, then padding."""
-
-    boxes: Tensor  # [B, K, 4]
-    scores: Tensor  # [B, K]
-    classes: Tensor  # [B, K]
-    proposal: Tensor  # [B, K], the region that each came from
-    valid: Tensor  # [B, K]
-    masks: Tensor | None = None  # [B, K, M, M], probabilities within the box
-
-    def instances(self, image: int, size: tuple[int, int]) -> Instances:
-        keep = self.valid[image]
-        found = Instances(
-            size,
-            pred_boxes=Boxes(self.boxes[image, keep]),
-            scores=self.scores[image, keep],
-            pred_classes=self.classes[image, keep],
-        )
-        if self.masks is not None:
-            found.pred_masks = self.masks[image, keep, None]
-        return found
+    is_mosaic: Tensor  # [B]
 
 
 def classes_or_count(cfg: CfgNode, classes: Classes | None) -> Classes:
@@ -59,11 +40,29 @@ def classes_or_count(cfg: CfgNode, classes: Classes | None) -> Classes:
         return classes
     if not cfg.MODEL.ROI_HEADS.NUM_CLASSES:
         raise UserError("Set MODEL.ROI_HEADS.NUM_CLASSES, or pass the training data's `classes`.")
-    return Classes.uncounted([str(number) for number in range(cfg.MODEL.ROI_HEADS.NUM_CLASSES)])
+    return Classes.uncounted([Category(n, str(n)) for n in range(cfg.MODEL.ROI_HEADS.NUM_CLASSES)])
+
+
+class Classifier(nn.Linear):
+    """A linear layer, or with a `cosine_scale` one that compares directions only."""
+
+    def __init__(self, in_features: int, logits: int, bias: float, cosine_scale: float) -> None:
+        super().__init__(in_features, logits)
+        nn.init.normal_(self.weight, std=0.01)
+        nn.init.constant_(self.bias, bias)
+        self.cosine_scale = cosine_scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.cosine_scale:
+            return F.linear(unit(x) * self.cosine_scale, unit(self.weight), self.bias)
+        return super().forward(x)
 
 
 class BoxPredictor(nn.Module):
     """Serves the batched heads, and also stands in for `FastRCNNOutputLayers` in stock ones."""
+
+    calibration: Tensor | None
+    left_out: Tensor | None
 
     @configurable
     def __init__(
@@ -74,116 +73,141 @@ class BoxPredictor(nn.Module):
         sharing: Sharing,
         classification: ClassificationLoss,
         transform: Box2BoxTransform,
+        selection: Selection,
         smooth_l1_beta: float = 0.0,
         box_loss_weight: float = 1.0,
-        score_threshold: float = 0.0001,
-        nms_threshold: float = 0.5,
-        detections_per_image: int = 300,
+        cosine_scale: float = 0.0,
+        norcal_gamma: float = 0.0,
+        trained_groups: str = "rcf",
     ) -> None:
+        """Classes outside `trained_groups` take no part in the classification loss."""
         super().__init__()
-        self.cls_score = nn.Linear(in_features, classification.num_logits)
-        nn.init.normal_(self.cls_score.weight, std=0.01)
-        nn.init.zeros_(self.cls_score.bias)
-        self.bbox_pred = SharedLinear((in_features,), 4, classes, sharing)
         self.num_classes, self.classification = len(classes), classification
-        self.transform, self.smooth_l1_beta = transform, smooth_l1_beta
-        self.box_loss_weight = box_loss_weight
-        self.score_threshold, self.nms_threshold = score_threshold, nms_threshold
-        self.detections_per_image = detections_per_image
+        logits = len(classes) + classification.extra_logits
+        self.cls_score = Classifier(in_features, logits, classification.initial_bias, cosine_scale)
+        self.bbox_pred = SharedLinear((in_features,), 4, classes, sharing)
+        self.box_loss = BoxLoss(transform, smooth_l1_beta, len(classes))
+        self.transform, self.selection, self.box_loss_weight = transform, selection, box_loss_weight
+
+        calibration = (counts(classes.image_counts) ** -norcal_gamma).float()
+        self.register_buffer("calibration", calibration if norcal_gamma else None, False)
+        left_out = [group not in trained_groups for group in classes.frequencies]
+        columns = F.pad(torch.tensor(left_out), (0, classification.extra_logits))
+        self.register_buffer("left_out", columns if any(left_out) else None, False)
 
     @classmethod
     def from_config(
         cls, cfg: CfgNode, input_shape: ShapeSpec, classes: Classes | None = None
     ) -> dict[str, Any]:
-        head, classes = cfg.MODEL.ROI_BOX_HEAD, classes_or_count(cfg, classes)
+        head, heads, classes = (
+            cfg.MODEL.ROI_BOX_HEAD,
+            cfg.MODEL.ROI_HEADS,
+            classes_or_count(cfg, classes),
+        )
+        if cfg.TEST.NORCAL_GAMMA and not classes.num_images:
+            raise UserError(
+                "TEST.NORCAL_GAMMA needs the training data's counts: set DATASETS.TRAIN."
+            )
         area = (input_shape.height or 1) * (input_shape.width or 1)
         return {
             "in_features": input_shape.channels * area,
             "classes": classes,
             "sharing": Sharing.from_config(head.SHARING, head.CLS_AGNOSTIC_BBOX_REG),
-            "classification": CLASSIFICATION_LOSS_REGISTRY.get(head.CLS_LOSS.NAME)(classes),
+            "classification": build_classification_loss(head.CLS_LOSS, classes),
             "transform": Box2BoxTransform(head.BBOX_REG_WEIGHTS),
+            "selection": Selection(
+                heads.SCORE_THRESH_TEST, heads.NMS_THRESH_TEST, cfg.TEST.DETECTIONS_PER_IMAGE
+            ),
             "smooth_l1_beta": head.SMOOTH_L1_BETA,
             "box_loss_weight": head.BBOX_REG_LOSS_WEIGHT,
-            "score_threshold": cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST,
-            "nms_threshold": cfg.MODEL.ROI_HEADS.NMS_THRESH_TEST,
-            "detections_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
+            "cosine_scale": head.COSINE_SCALE,
+            "norcal_gamma": cfg.TEST.NORCAL_GAMMA,
+            "trained_groups": cfg.DATASETS.TRAIN_GROUPS,
         }
 
     def deltas(self, x: Tensor, classes: Tensor) -> Tensor:
-        """[B, N, 4] from `x` [B, N, D], each region by its own class's regressor alone."""
-        rows = x.flatten(0, 1)[:, None].float()
+        """[B, N, 4] from `x` [B, N, D], by the regressors of `classes` [B, N] or [B, 1] alone."""
+        rows = x.reshape(classes.numel(), -1, x.shape[-1]).float()
         with _full_precision(x):
-            return self.bbox_pred(rows, classes.flatten()).view(*classes.shape, 4)
+            return self.bbox_pred(rows, classes.flatten()).view(*x.shape[:2], 4)
 
-    def batch_losses(self, x: Tensor, targets: BoxTargets) -> dict[str, Tensor]:
-        boxes, objects, labels, valid = targets
-        logits = self.cls_score(x.flatten(0, 1)).float()
-        classification = self.classification(logits, labels.flatten(), valid.flatten())
+    def move(self, x: Tensor, boxes: Tensor, classes: Tensor, sizes: Tensor) -> Tensor:
+        """`boxes` [B, N, 4] as their classes' regressors would have them, within their images."""
+        moved = self.transform.apply_deltas(
+            self.deltas(x, classes).flatten(0, 1), boxes.flatten(0, 1)
+        )
+        return ops.clip_boxes(moved.view_as(boxes), sizes)
 
-        x, boxes, labels = (part[:, : objects.shape[1]] for part in (x, boxes, labels))
-        positive = labels < self.num_classes
-        deltas = self.deltas(x, labels * positive)
-        location = box_loss(deltas, boxes, objects, positive, self.transform, self.smooth_l1_beta)
-        # Dividing by all regions gives each object the same weight, however many there are.
-        location = location / valid.sum().clamp(min=1)
-        return {"loss_cls": classification, "loss_box_reg": location * self.box_loss_weight}
-
-    def detect(self, x: Tensor, proposals: Proposals, sizes: Tensor) -> Detections:
-        """The best detections after per-class NMS.
-
-        A candidate's fate depends only on better ones. So candidates are decoded and suppressed
-        best first, a slice at a time, until the cap is reached: the rest cannot matter.
-        """
+    def scores(self, x: Tensor) -> Tensor:
+        """[B, N, C], calibrated by NorCal (Pan et al., 2021) if it is on."""
         with _full_precision(x):  # half-precision scores would tie
             scores = self.classification.scores(self.cls_score(x.float()))
-        waiting = torch.where(proposals.valid[..., None], scores.nan_to_num(-1), -1).flatten(1)
-        kept: list[Tensor] = []
-        while True:
-            score, index = waiting.topk(min(_CANDIDATES_AT_ONCE, waiting.shape[1]))
-            waiting.scatter_(1, index, -1)
-            region, classes = index // self.num_classes, index % self.num_classes
-            deltas = self.deltas(ops.take(x, region), classes).flatten(0, 1)
-            boxes = self.transform.apply_deltas(
-                deltas, ops.take(proposals.boxes, region).flatten(0, 1)
-            ).view(len(x), -1, 4)
-            passes = score > self.score_threshold
-            valid = passes & boxes.isfinite().all(-1)
-            fields = [ops.clip_boxes(boxes, sizes), score, classes, region, valid]
-            if kept:
-                fields = [torch.cat(pair, 1) for pair in zip(kept, fields, strict=True)]
-            fields[4] = ops.nms(fields[0], fields[4], fields[2], self.nms_threshold)
-            order = (~fields[4]).byte().argsort(stable=True)[:, : self.detections_per_image]
-            kept = [ops.take(fields[0], order), *(field.gather(1, order) for field in fields[1:])]
-            has_room = kept[4].sum(1) < self.detections_per_image
-            if not (has_room & passes[:, -1]).any():
-                return Detections(*kept)
+        if self.calibration is None:
+            return scores
+        background = (1 - scores.sum(-1, keepdim=True)).clamp(min=0)
+        scores = scores * self.calibration
+        if self.classification.is_distribution:
+            scores = scores / (background + scores.sum(-1, keepdim=True))
+        return scores
+
+    def batch_losses(self, x: Tensor, targets: BoxTargets) -> dict[str, Tensor]:
+        boxes, objects, classes, valid, is_mosaic = targets
+        logits = self.cls_score(x.flatten(0, 1)).float()
+        if self.left_out is not None:
+            logits = logits.masked_fill(self.left_out, -1e4)
+        labels = Labels(classes.flatten(), valid.flatten(), (valid & ~is_mosaic[:, None]).flatten())
+        classification = self.classification(logits, labels)
+
+        x, boxes, classes = (part[:, : objects.shape[1]] for part in (x, boxes, classes))
+        positive = classes < self.num_classes
+        deltas = self.deltas(x, classes * positive)
+        # Dividing by all regions gives each object the same weight, however many there are.
+        location = self.box_loss(deltas, boxes, objects, classes, positive) / valid.sum().clamp(
+            min=1
+        )
+        return {"loss_cls": classification, "loss_box_reg": location * self.box_loss_weight}
+
+    def detect(
+        self, x: Tensor, boxes: Tensor, scores: Tensor, sizes: Tensor, floors: Tensor | None = None
+    ) -> Detections:
+        """The best of `scores` [B, N, C], or with `floors` [B, C] all that reach their floor."""
+
+        def decode(images: slice, regions: Tensor, classes: Tensor) -> Tensor:
+            rows = len(regions)
+            features, starts = (
+                ops.take(v[images].expand(rows, -1, -1), regions) for v in (x, boxes)
+            )
+            return self.move(features, starts, classes, sizes[images])
+
+        if floors is None:
+            return self.selection.best(scores, partial(decode, slice(None)))
+        decoders = [partial(decode, slice(image, image + 1)) for image in range(len(x))]
+        return self.selection.all_above(scores, floors, decoders)
 
     # What `StandardROIHeads` calls. It hands the result of `forward` to one of the other two.
 
     def forward(self, x: Tensor) -> Tensor:
         return x.flatten(1)
 
-    def losses(self, x: Tensor, proposals: list[Instances]) -> dict[str, Tensor]:
-        boxes = torch.cat([p.proposal_boxes.tensor for p in proposals])
+    def losses(self, x: Tensor, proposals: Sequence[Instances]) -> dict[str, Tensor]:
+        boxes = torch.cat([p.proposal_boxes.tensor for p in proposals])[None]
         objects = torch.cat(
             [p.get("gt_boxes" if p.has("gt_boxes") else "proposal_boxes").tensor for p in proposals]
-        )
+        )[None]
         labels = torch.cat([p.gt_classes for p in proposals])[None]
+        is_mosaic = labels.new_zeros(1, dtype=torch.bool)
         return self.batch_losses(
-            x[None], BoxTargets(boxes[None], objects[None], labels, labels >= 0)
+            x[None], BoxTargets(boxes, objects, labels, labels >= 0, is_mosaic)
         )
 
     def inference(
-        self, x: Tensor, proposals: list[Instances]
+        self, x: Tensor, proposals: Sequence[Instances]
     ) -> tuple[list[Instances], list[Tensor]]:
         boxes = [p.proposal_boxes.tensor for p in proposals]
-        valid = [torch.ones(len(part), dtype=torch.bool, device=x.device) for part in boxes]
-        found = self.detect(
-            pad_sequence(list(x.split([len(part) for part in boxes])), batch_first=True),
-            Proposals(pad_sequence(boxes, batch_first=True), pad_sequence(valid, batch_first=True)),
-            torch.tensor([p.image_size for p in proposals], device=x.device),
-        )
+        lengths, pad = [len(part) for part in boxes], partial(pad_sequence, batch_first=True)
+        scores = pad(list(self.scores(x).split(lengths)), padding_value=-1)
+        sizes = torch.tensor([p.image_size for p in proposals], device=x.device)
+        found = self.detect(pad(list(x.split(lengths))), pad(boxes), scores, sizes)
         instances = [found.instances(i, p.image_size) for i, p in enumerate(proposals)]
         return instances, [found.proposal[i, keep] for i, keep in enumerate(found.valid)]
 

@@ -1,4 +1,4 @@
-"""Faster and Mask R-CNN on padded batches."""
+"""Faster, Mask and Cascade R-CNN on padded batches."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,18 +13,21 @@ from longtail import ops
 from longtail.batch import Batch, Sample, collate
 from longtail.classes import Classes
 from longtail.modeling.backbone import build_backbone
-from longtail.modeling.predictor import Detections, classes_or_count
+from longtail.modeling.cascade import BatchedCascadeHeads
+from longtail.modeling.joint_training import DomainClassifier, SelfTraining
+from longtail.modeling.predictor import classes_or_count
 from longtail.modeling.roi_heads import BatchedROIHeads
 from longtail.modeling.rpn import BatchedRPN
+from longtail.modeling.selection import Detections
 from longtail.ops.outlines import bitmap_edges, polygon_edges
 
-# The parameters that each loss trains besides the backbone's, by the start of their names.
+# What is in the names of the parameters that each loss trains, besides the backbone's.
 _TRAINED_BY = {
-    "rpn_cls": ("proposal_generator.rpn_head.conv", "proposal_generator.rpn_head.objectness"),
-    "rpn_loc": ("proposal_generator.rpn_head.conv", "proposal_generator.rpn_head.anchor_deltas"),
-    "cls": ("roi_heads.box_head", "roi_heads.box_predictor.cls_score"),
-    "box_reg": ("roi_heads.box_head", "roi_heads.box_predictor.bbox_pred"),
-    "mask": ("roi_heads.mask_head",),
+    "rpn_cls": ("rpn_head.conv.", "objectness_logits."),
+    "rpn_loc": ("rpn_head.conv.", "anchor_deltas."),
+    "cls": ("box_head.", "cls_score."),
+    "box_reg": ("box_head.", "bbox_pred."),
+    "mask": ("mask_head.",),
 }
 
 
@@ -34,6 +37,8 @@ class LongTailRCNN(nn.Module):
 
     pixel_mean: Tensor
     pixel_std: Tensor
+    progress: Tensor
+    """The share of the stage that is done, which the trainer sets."""
 
     @configurable
     def __init__(
@@ -46,39 +51,68 @@ class LongTailRCNN(nn.Module):
         pixel_mean: Sequence[float],
         pixel_std: Sequence[float],
         loss_weights: Mapping[str, float],
+        trainable: Sequence[str] = (),
+        domain_classifier: DomainClassifier | None = None,
+        self_training: SelfTraining | None = None,
+        oracle: bool = False,
     ) -> None:
-        """`levels` are the backbone's outputs in use. Losses with no weight given are off."""
+        """
+        Args:
+            levels: the backbone's outputs that are in use.
+            loss_weights: by the names of MODEL.LOSSES. A loss that is not given is off.
+            trainable: if any are given, only parameters whose names contain one of these learn.
+            oracle: whether inference takes each proposal's class from the batch's objects.
+        """
         super().__init__()
         self.backbone, self.levels = backbone, levels
         self.proposal_generator, self.roi_heads = proposal_generator, roi_heads
+        self.domain_classifier, self.self_training = domain_classifier, self_training
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean), persistent=False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std), persistent=False)
+        self.register_buffer("progress", torch.zeros(()), persistent=False)
         self.finest = backbone.output_shape()[levels[0]].stride.bit_length() - 1
-        self.loss_weights = loss_weights
+        self.loss_weights, self.oracle = loss_weights, oracle
         # What no loss trains is frozen, or weight decay would wear it away.
-        trained = ("backbone", *(prefix for name in loss_weights for prefix in _TRAINED_BY[name]))
+        trained = ["backbone.", "domain_classifier."]
+        trained += [part for name in loss_weights for part in _TRAINED_BY[name]]
         for name, parameter in self.named_parameters():
-            if not name.startswith(trained):
+            if not all(
+                any(part in name for part in parts) for parts in (trained, trainable or [""])
+            ):
                 parameter.requires_grad_(False)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, classes: Classes | None = None) -> dict[str, Any]:
-        backbone, rpn = build_backbone(cfg), cfg.MODEL.RPN
+        model, rpn, classes = cfg.MODEL, cfg.MODEL.RPN, classes_or_count(cfg, classes)
+        backbone = build_backbone(cfg)
         shapes = backbone.output_shape()
+        heads = (
+            BatchedCascadeHeads if model.ROI_HEADS.NAME == "CascadeROIHeads" else BatchedROIHeads
+        )
         weights = {
             "rpn_cls": rpn.LOSS_WEIGHT,
             "rpn_loc": rpn.LOSS_WEIGHT * rpn.BBOX_REG_LOSS_WEIGHT,
         }
-        active = [name for name in cfg.MODEL.LOSSES if name != "mask" or cfg.MODEL.MASK_ON]
-        return {
+        active = [name for name in model.LOSSES if name != "mask" or model.MASK_ON]
+        arguments = {
             "backbone": backbone,
             "levels": rpn.IN_FEATURES,
-            "proposal_generator": BatchedRPN(cfg, shapes),
-            "roi_heads": BatchedROIHeads(cfg, shapes, classes_or_count(cfg, classes)),
-            "pixel_mean": cfg.MODEL.PIXEL_MEAN,
-            "pixel_std": cfg.MODEL.PIXEL_STD,
+            "proposal_generator": BatchedRPN(cfg, shapes, len(classes)),
+            "roi_heads": heads(cfg, shapes, classes),
+            "pixel_mean": model.PIXEL_MEAN,
+            "pixel_std": model.PIXEL_STD,
             "loss_weights": {name: weights.get(name, 1.0) for name in active},
+            "trainable": model.TRAINABLE,
+            "oracle": cfg.TEST.ORACLE_CLASSES,
         }
+        if (node := model.ADVERSARIAL).ENABLED:
+            channels = model.FPN.OUT_CHANNELS
+            arguments["domain_classifier"] = DomainClassifier(
+                channels, node.CONV_DIM, node.WEIGHT, node.RAMP
+            )
+        if (node := model.SELF_TRAINING).ENABLED:
+            arguments["self_training"] = SelfTraining(node.WEIGHT, node.DECAY)
+        return arguments
 
     @property
     def device(self) -> torch.device:
@@ -97,7 +131,7 @@ class LongTailRCNN(nn.Module):
         batch = collate(samples, self.backbone.size_divisibility).to(self.device)
         if self.training:
             return self.losses(batch)
-        found, outputs = self.detect(batch.images, batch.sizes), []
+        found, outputs = self.detect(batch), []
         for i, record in enumerate(inputs):
             height, width = record["image"].shape[1:]
             instances = found.instances(i, (height, width))
@@ -124,29 +158,51 @@ class LongTailRCNN(nn.Module):
         anchors = rpn.anchors(maps)
         anchor_samples = rpn.sample(pyramid, anchors, batch)
         targets, matched = heads.sample(rpn.propose(maps, anchors, batch.sizes), batch)
-        del maps
 
-        box_regions, rows = heads.box_pooler.regions(targets.boxes, targets.valid)
+        boxes = heads.box_pooler.regions(targets.boxes, targets.valid)
         masks = heads.mask_targets(targets, matched, batch) if "mask" in self.loss_weights else None
-        regions = [box_regions, masks.regions] if masks else [box_regions]
+        regions = [boxes, masks.regions] if masks else [boxes]
         *pooled, patches = ops.read_pyramid(pyramid, regions, anchor_samples.patch)
 
-        losses = rpn.losses(patches, anchor_samples) | heads.box_losses(pooled[0], rows, targets)
+        every = rpn.losses(patches, anchor_samples)
+        every |= heads.box_losses(pooled[0], boxes, targets, pyramid, batch)
         if masks and heads.mask_head:
-            losses["loss_mask"] = heads.mask_head.loss(
+            every["loss_mask"] = heads.mask_head.loss(
                 pooled[1], masks.classes, masks.masks, masks.regions.valid
             )
-        return {
-            f"loss_{name}": losses[f"loss_{name}"] * weight
+        losses = {
+            key: loss * weight
             for name, weight in self.loss_weights.items()
+            for key, loss in every.items()
+            if key.startswith(f"loss_{name}")  # a cascade has one for each stage
         }
+        if self.domain_classifier:
+            losses["loss_domain"] = self.domain_classifier(
+                maps, self.finest, batch.sizes, batch.is_mosaic, self.progress
+            )
+        if self.self_training:
+            scale = self.self_training(sum(losses.values()), batch.is_mosaic[0])
+            losses = {key: loss * scale for key, loss in losses.items()}
+        return losses
 
     @torch.no_grad()
-    def detect(self, images: Tensor, sizes: Tensor) -> Detections:
-        """Detections in the pixels of `images` [B, H, W, 3], whose true `sizes` are [B, 2]."""
-        maps, pyramid = self.features(images, sizes)
-        rpn = self.proposal_generator
-        return self.roi_heads.detect(pyramid, rpn.propose(maps, rpn.anchors(maps), sizes), sizes)
+    def detect(
+        self, batch: Batch, floors: Tensor | None = None, masks: bool = True, least_score: float = 0
+    ) -> Detections:
+        """Detections in the pixels of the batch's images.
+
+        With `floors` [B, classes] there is no cap: all that score at least their floor are kept.
+        """
+        rpn, heads = self.proposal_generator, self.roi_heads
+        maps, pyramid = self.features(batch.images, batch.sizes)
+        proposals = rpn.propose(maps, rpn.anchors(maps), batch.sizes)
+        x, boxes, scores = heads.score(pyramid, proposals, batch.sizes)
+        if self.oracle:
+            scores = heads.oracle_scores(proposals, batch)
+        scores.masked_fill_(~proposals.valid[..., None], -1)
+        found = heads.last_predictor.detect(x, boxes, scores, batch.sizes, floors)
+        found = found._replace(valid=found.valid & (found.scores >= least_score))
+        return heads.with_masks(pyramid, found) if masks else found
 
 
 def _as_sample(record: dict[str, Any]) -> Sample:

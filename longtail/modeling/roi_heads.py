@@ -1,4 +1,7 @@
-"""The second stage: sampling regions, and the box and mask heads over a whole batch at once."""
+"""The second stage: sampling regions, and the box and mask heads over a whole batch at once.
+
+Shapes: B images, N regions an image, of which the first M can be positive, and R in use in all.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,24 +15,39 @@ from longtail import ops
 from longtail.batch import Batch
 from longtail.classes import Classes
 from longtail.modeling.mask_head import MaskHead
-from longtail.modeling.predictor import BoxPredictor, BoxTargets, Detections
+from longtail.modeling.predictor import BoxPredictor, BoxTargets
 from longtail.modeling.rpn import Proposals
+from longtail.modeling.selection import Detections
+
+_MASKS_AT_ONCE = {"cpu": 128, "cuda": 4096}  # a CPU is fastest within its caches
 
 
 class MaskTargets(NamedTuple):
     regions: ops.Regions
     classes: Tensor  # [R]
-    masks: Tensor  # [R, M, M]
+    masks: Tensor  # [R, side, side]
+
+
+class Scored(NamedTuple):
+    """Regions as the last box predictor takes them."""
+
+    features: Tensor  # [B, N, D]
+    boxes: Tensor  # [B, N, 4]
+    scores: Tensor  # [B, N, C]
 
 
 class BatchedROIHeads(nn.Module):
+    box_head: Any
+    box_predictor: Any
+
     @configurable
     def __init__(
         self,
         *,
+        num_classes: int,
         box_pooler: ops.Pooler,
         box_head: nn.Module,
-        box_predictor: BoxPredictor,
+        box_predictor: nn.Module,
         mask_pooler: ops.Pooler,
         mask_head: MaskHead | None,
         iou_threshold: float,
@@ -41,7 +59,7 @@ class BatchedROIHeads(nn.Module):
         self.box_pooler, self.box_head, self.box_predictor = box_pooler, box_head, box_predictor
         self.mask_pooler, self.mask_head = mask_pooler, mask_head
         self.iou_threshold, self.append_objects = iou_threshold, append_objects
-        self.samples_per_image = samples_per_image
+        self.num_classes, self.samples_per_image = num_classes, samples_per_image
         self.most_positive = int(samples_per_image * positive_fraction)
 
     @classmethod
@@ -56,11 +74,10 @@ class BatchedROIHeads(nn.Module):
             for head in (cfg.MODEL.ROI_BOX_HEAD, cfg.MODEL.ROI_MASK_HEAD)
         )
         channels, side = levels[0].channels, box_pooler.size
-        box_head = build_box_head(cfg, ShapeSpec(channels=channels, height=side, width=side))
-        return {
+        pooled = ShapeSpec(channels=channels, height=side, width=side)
+        return cls._box_layers(cfg, pooled, classes) | {
+            "num_classes": len(classes),
             "box_pooler": box_pooler,
-            "box_head": box_head,
-            "box_predictor": BoxPredictor(cfg, box_head.output_shape, classes),
             "mask_pooler": mask_pooler,
             "mask_head": MaskHead(cfg, channels, classes) if cfg.MODEL.MASK_ON else None,
             "iou_threshold": heads.IOU_THRESHOLDS[0],
@@ -69,10 +86,19 @@ class BatchedROIHeads(nn.Module):
             "append_objects": heads.PROPOSAL_APPEND_GT,
         }
 
+    @classmethod
+    def _box_layers(cls, cfg: CfgNode, pooled: ShapeSpec, classes: Classes) -> dict[str, Any]:
+        head = build_box_head(cfg, pooled)
+        return {"box_head": head, "box_predictor": BoxPredictor(cfg, head.output_shape, classes)}
+
+    @property
+    def last_predictor(self) -> BoxPredictor:
+        return self.box_predictor
+
     @torch.no_grad()
     def sample(self, proposals: Proposals, batch: Batch) -> tuple[BoxTargets, Tensor]:
-        """The regions to train on, and the object [B, M] of each that can be positive."""
-        boxes, real = proposals
+        """The regions to train on, positives first, and the objects [B, M] of the first M."""
+        boxes, real = proposals.boxes, proposals.valid
         if self.append_objects:
             slots = torch.arange(batch.boxes.shape[1], device=boxes.device)
             boxes = torch.cat([boxes, batch.boxes], 1)
@@ -83,43 +109,56 @@ class BatchedROIHeads(nn.Module):
             real & hit, real & ~hit, self.samples_per_image, self.most_positive
         )
         matched = matched.gather(1, index)
-        background = self.box_predictor.num_classes
-        labels = torch.where(positive, batch.classes.gather(1, matched), background)
+        labels = torch.where(positive, batch.classes.gather(1, matched), self.num_classes)
         matched = matched[:, : self.most_positive]
         objects = ops.take(batch.boxes, matched)
-        return BoxTargets(ops.take(boxes, index), objects, labels, valid), matched
+        return BoxTargets(ops.take(boxes, index), objects, labels, valid, batch.is_mosaic), matched
 
     @torch.no_grad()
     def mask_targets(self, targets: BoxTargets, matched: Tensor, batch: Batch) -> MaskTargets:
         """For the positive regions whose object has a mask."""
         boxes, labels = (part[:, : matched.shape[1]] for part in (targets.boxes, targets.labels))
         spans = ops.take(batch.outlines.spans, matched)
-        valid = (labels < self.box_predictor.num_classes) & (spans[..., 1] > spans[..., 0])
-        regions, rows = self.mask_pooler.regions(boxes, valid)
-        spans = (spans * valid[..., None]).flatten(0, 1)[rows]
+        valid = (labels < self.num_classes) & (spans[..., 1] > spans[..., 0])
+        regions = self.mask_pooler.regions(boxes, valid)
+        spans = regions.pick(spans * valid[..., None])
         masks = ops.rasterize(batch.outlines, spans, regions.boxes, 2 * regions.size)
-        return MaskTargets(regions, (labels * valid).flatten()[rows], masks)
+        return MaskTargets(regions, regions.pick(labels * valid), masks)
 
-    def box_features(self, pooled: Tensor, rows: Tensor, valid: Tensor) -> Tensor:
-        """[B, N, D] from what was pooled for `rows`, flat indices into `valid` [B, N]."""
-        x = self.box_head(pooled).flatten(1)
-        return (
-            x.new_zeros(valid.numel(), x.shape[1]).index_copy(0, rows, x).unflatten(0, valid.shape)
+    def box_losses(
+        self,
+        pooled: Tensor,
+        regions: ops.Regions,
+        targets: BoxTargets,
+        pyramid: ops.Pyramid,
+        batch: Batch,
+    ) -> dict[str, Tensor]:
+        """From the features `pooled` at `regions`, which are those of `targets`."""
+        return self.box_predictor.batch_losses(
+            regions.spread(self.box_head(pooled).flatten(1)), targets
         )
 
-    def box_losses(self, pooled: Tensor, rows: Tensor, targets: BoxTargets) -> dict[str, Tensor]:
-        x = self.box_features(pooled, rows, targets.valid)
-        return self.box_predictor.batch_losses(x, targets)
+    def score(self, pyramid: ops.Pyramid, proposals: Proposals, sizes: Tensor) -> Scored:
+        regions = self.box_pooler.regions(proposals.boxes, proposals.valid)
+        x = regions.spread(self.box_head(*ops.read_pyramid(pyramid, [regions])).flatten(1))
+        return Scored(x, proposals.boxes, self.box_predictor.scores(x))
 
-    def detect(self, pyramid: ops.Pyramid, proposals: Proposals, sizes: Tensor) -> Detections:
-        regions, rows = self.box_pooler.regions(*proposals)
-        (pooled,) = ops.read_pyramid(pyramid, [regions])
-        x = self.box_features(pooled, rows, proposals.valid)
-        found = self.box_predictor.detect(x, proposals, sizes)
+    def oracle_scores(self, proposals: Proposals, batch: Batch) -> Tensor:
+        """Each proposal that covers an object gets its class, and the RPN's confidence."""
+        iou, matched, _ = ops.match(proposals.boxes, batch.boxes, batch.counts)
+        confidence = torch.where(iou >= self.iou_threshold, proposals.logits.sigmoid(), -1)
+        scores = confidence.new_full((*iou.shape, self.num_classes), -1)
+        return scores.scatter_(
+            2, batch.classes.gather(1, matched)[..., None], confidence[..., None]
+        )
+
+    def with_masks(self, pyramid: ops.Pyramid, found: Detections) -> Detections:
         if self.mask_head is None:
             return found
-        regions, rows = self.mask_pooler.regions(found.boxes, found.valid)
-        (pooled,) = ops.read_pyramid(pyramid, [regions])
-        used = self.mask_head(pooled, found.classes.flatten()[rows]).sigmoid()
-        masks = used.new_zeros(found.valid.numel(), *used.shape[1:]).index_copy_(0, rows, used)
-        return found._replace(masks=masks.unflatten(0, found.valid.shape))
+        regions = self.mask_pooler.regions(found.boxes, found.valid)
+        classes, masks = regions.pick(found.classes), []
+        most = _MASKS_AT_ONCE[classes.device.type]
+        for part in (slice(start, start + most) for start in range(0, max(len(classes), 1), most)):
+            (pooled,) = ops.read_pyramid(pyramid, [regions.only(part)])
+            masks.append(self.mask_head(pooled, classes[part]).sigmoid())
+        return found._replace(masks=regions.spread(torch.cat(masks)))

@@ -20,17 +20,19 @@ from torch import Tensor, nn
 
 from longtail import ops
 from longtail.batch import Batch
-from longtail.modeling.losses import box_loss
+from longtail.modeling.losses import BoxLoss
 
 
 class Proposals(NamedTuple):
     boxes: Tensor  # [B, N, 4], best first
+    logits: Tensor  # [B, N]
     valid: Tensor  # [B, N]
 
 
 class AnchorSamples(NamedTuple):
     anchors: Tensor  # [B, S, 4]
     objects: Tensor  # [B, S, 4], the box of each anchor's object
+    classes: Tensor  # [B, S], and its class
     kind: Tensor  # [B, S], which of its pixel's A anchors it is
     positive: Tensor  # [B, S]
     valid: Tensor  # [B, S]
@@ -53,7 +55,7 @@ class BatchedRPN(nn.Module):
         post_nms_topk: dict[bool, int],
         nms_threshold: float,
         min_size: float,
-        smooth_l1_beta: float,
+        box_loss: BoxLoss,
     ) -> None:
         """The two `topk` arguments are keyed by whether the model is training."""
         super().__init__()
@@ -62,17 +64,20 @@ class BatchedRPN(nn.Module):
         self.samples_per_image, self.positive_fraction = samples_per_image, positive_fraction
         self.pre_nms_topk, self.post_nms_topk = pre_nms_topk, post_nms_topk
         self.nms_threshold, self.min_size = nms_threshold, min_size
-        self.smooth_l1_beta = smooth_l1_beta
+        self.box_loss = box_loss
         self.anchors_per_pixel = anchor_generator.num_anchors[0]
 
     @classmethod
-    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+    def from_config(
+        cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec], num_classes: int
+    ) -> dict[str, Any]:
         rpn = cfg.MODEL.RPN
         levels = [input_shape[name] for name in rpn.IN_FEATURES]
+        transform = Box2BoxTransform(rpn.BBOX_REG_WEIGHTS)
         return {
             "head": StandardRPNHead(cfg, levels),
             "anchor_generator": build_anchor_generator(cfg, levels),
-            "transform": Box2BoxTransform(rpn.BBOX_REG_WEIGHTS),
+            "transform": transform,
             "iou_thresholds": tuple(rpn.IOU_THRESHOLDS),
             "samples_per_image": rpn.BATCH_SIZE_PER_IMAGE,
             "positive_fraction": rpn.POSITIVE_FRACTION,
@@ -80,7 +85,7 @@ class BatchedRPN(nn.Module):
             "post_nms_topk": {True: rpn.POST_NMS_TOPK_TRAIN, False: rpn.POST_NMS_TOPK_TEST},
             "nms_threshold": rpn.NMS_THRESH,
             "min_size": cfg.MODEL.PROPOSAL_GENERATOR.MIN_SIZE,
-            "smooth_l1_beta": rpn.SMOOTH_L1_BETA,
+            "box_loss": BoxLoss(transform, rpn.SMOOTH_L1_BETA, num_classes),
         }
 
     def anchors(self, maps: list[Tensor]) -> Tensor:
@@ -97,7 +102,7 @@ class BatchedRPN(nn.Module):
         bias = F.pad(torch.cat([layer.bias for layer in layers]), (0, spare))
         hidden = (self.rpn_head.conv(level).permute(0, 2, 3, 1).flatten(1, 2) for level in maps)
         out = torch.cat([F.linear(level, weight, bias) for level in hidden], 1)
-        return out[..., :count].flatten(1), out[..., count : 5 * count].reshape(len(out), -1, 4)
+        return out[..., :count].flatten(1), out[..., count : 5 * count].reshape(out.shape[0], -1, 4)
 
     @torch.no_grad()
     def propose(self, maps: list[Tensor], anchors: Tensor, sizes: Tensor) -> Proposals:
@@ -126,7 +131,7 @@ class BatchedRPN(nn.Module):
         scores = torch.where(keep.view_as(scores), scores, -torch.inf)
         scores, order = scores.topk(min(self.post_nms_topk[self.training], scores.shape[1]))
         valid = scores.isfinite()
-        return Proposals(torch.where(valid[..., None], ops.take(boxes, order), 0), valid)
+        return Proposals(torch.where(valid[..., None], ops.take(boxes, order), 0), scores, valid)
 
     @torch.no_grad()
     def sample(self, pyramid: ops.Pyramid, anchors: Tensor, batch: Batch) -> AnchorSamples:
@@ -138,10 +143,11 @@ class BatchedRPN(nn.Module):
             self.samples_per_image,
             int(self.samples_per_image * self.positive_fraction),
         )
-        objects = ops.take(batch.boxes, matched.gather(1, index))
+        matched = matched.gather(1, index)
+        objects, classes = ops.take(batch.boxes, matched), batch.classes.gather(1, matched)
         kind = index % self.anchors_per_pixel
         patch, on_map = pyramid.neighbours(index // self.anchors_per_pixel)
-        return AnchorSamples(anchors[index], objects, kind, positive, valid, patch, on_map)
+        return AnchorSamples(anchors[index], objects, classes, kind, positive, valid, patch, on_map)
 
     def losses(self, patches: Tensor, samples: AnchorSamples) -> dict[str, Tensor]:
         """From the features [B, S, 9, C] at `samples.patch`."""
@@ -160,13 +166,8 @@ class BatchedRPN(nn.Module):
         objectness = F.binary_cross_entropy_with_logits(
             logits, samples.positive.float(), samples.valid.float(), reduction="sum"
         )
-        location = box_loss(
-            deltas,
-            samples.anchors,
-            samples.objects,
-            samples.positive,
-            self.transform,
-            self.smooth_l1_beta,
+        location = self.box_loss(
+            deltas, samples.anchors, samples.objects, samples.classes, samples.positive
         )
         count = self.samples_per_image * len(patches)
         return {"loss_rpn_cls": objectness / count, "loss_rpn_loc": location / count}

@@ -49,23 +49,34 @@ class Sharing:
         return np.unique(heads, return_inverse=True)[1].tolist()
 
 
+def unit(x: Tensor) -> Tensor:
+    """Scaled to length 1 along the last dimension."""
+    return x / (torch.linalg.vector_norm(x, dim=-1, keepdim=True) + 1e-6)
+
+
 class SharedLinear(nn.Module):
     """A layer with `outputs` values for each class, shared between classes as `sharing` says.
 
     `in_shape` is (channels,) to stand for a linear layer, or (channels, 1, 1) for a convolution.
-    With no sharing, or one head for all, its state is exactly that of detectron2's layer.
+    With no sharing, or one head for all, its state is exactly that of detectron2's layer. With a
+    `cosine_scale`, the input and each branch's weights are scaled to length 1 first.
     """
 
     heads: Tensor
     alpha: Tensor
 
     def __init__(
-        self, in_shape: Sequence[int], outputs: int, classes: Classes, sharing: Sharing
+        self,
+        in_shape: Sequence[int],
+        outputs: int,
+        classes: Classes,
+        sharing: Sharing,
+        cosine_scale: float = 0.0,
     ) -> None:
         super().__init__()
         heads = sharing.heads(classes)
         self.outputs, self.instance_counts = outputs, classes.instance_counts
-        self.has_branch = sharing.alpha > 0
+        self.has_branch, self.cosine_scale = sharing.alpha > 0, cosine_scale
         is_stock = max(heads) == 0 or heads == list(range(len(heads)))
         self.register_buffer("heads", torch.tensor(heads), persistent=not is_stock)
         self.register_buffer("alpha", torch.tensor(sharing.alpha), persistent=self.has_branch)
@@ -78,13 +89,18 @@ class SharedLinear(nn.Module):
 
     def forward(self, x: Tensor, classes: Tensor) -> Tensor:
         """[R, N, outputs] from `x` [R, N, channels], each row by its own one of `classes` [R]."""
-        weight, bias = (self._mixed(name, classes) for name in ("weight", "bias"))
-        return torch.baddbmm(bias[:, None], x, weight.flatten(2).transpose(1, 2))
+        heads = self.heads[classes]
+        weight = self._rows(self.weight).unflatten(0, (-1, self.outputs)).index_select(0, heads)
+        bias = self.bias.view(-1, self.outputs).index_select(0, heads)
+        if self.has_branch:
+            weight = weight.lerp(self._rows(self.shared_weight), self.alpha)
+            bias = bias.lerp(self.shared_bias, self.alpha)
+        if self.cosine_scale:
+            x, weight = unit(x), weight * self.cosine_scale
+        return torch.baddbmm(bias[:, None], x, weight.transpose(1, 2))
 
-    def _mixed(self, name: str, classes: Tensor) -> Tensor:
-        own = getattr(self, name).unflatten(0, (-1, self.outputs))
-        own = own.index_select(0, self.heads[classes])
-        return own.lerp(getattr(self, f"shared_{name}"), self.alpha) if self.has_branch else own
+    def _rows(self, weight: Tensor) -> Tensor:
+        return unit(weight.flatten(1)) if self.cosine_scale else weight.flatten(1)
 
     def fold(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The class-specific layer with the outputs of `state`, whatever sharing that had."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from detectron2.utils.file_io import PathManager
@@ -34,6 +35,10 @@ class Weights:
     loose_names: bool = False
     """Whether names match by their ends, as in the files of detectron2's model zoo."""
     caffe2: bool = False
+
+    @property
+    def has_mask_head(self) -> bool:
+        return any("mask" in key and "attn_mask" not in key for key in self.state)
 
 
 def read_weights(name: str) -> Weights:
@@ -74,7 +79,7 @@ def from_checkpoint(source: str, checkpoint: Mapping[str, Any]) -> Weights:
         "MODEL.PIXEL_STD": config["MODEL"]["PIXEL_STD"],
         "MODEL.RESNETS.STRIDE_IN_1X1": config["MODEL"]["RESNETS"]["STRIDE_IN_1X1"],
     }
-    classes = Classes(**checkpoint["classes"])
+    classes = msgspec.convert(checkpoint["classes"], Classes)
     return Weights(source, checkpoint["model"], settings, classes, config, checkpoint["stage"])
 
 

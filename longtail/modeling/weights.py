@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
@@ -16,7 +18,10 @@ logger = logging.getLogger(__name__)
 
 _BOTTOM_UP = "backbone.bottom_up."
 _PER_CLASS = re.compile(r"\.(cls_score|bbox_pred|classification|mask_head\.predictor)\.")
-_NOT_LEARNED = re.compile(r"^pixel_(mean|std)$|cell_anchors|num_batches_tracked$")
+_NOT_LEARNED = re.compile(
+    r"^pixel_(mean|std)$|cell_anchors|num_batches_tracked$|relative_position_index$|attn_mask$"
+)
+_NOT_NEEDED_TO_DETECT = re.compile(r"^(domain_classifier|self_training)\.|\.classification\.")
 _RESNET_RENAMES = (
     (r"^(conv1|bn1)\.", r"stem.\1."),
     (r"^layer(\d)", lambda match: f"res{int(match[1]) + 1}"),
@@ -26,16 +31,20 @@ _RESNET_RENAMES = (
 )
 
 
-def load_weights(model: nn.Module, weights: Weights, classes: Classes, exactly: bool) -> None:
+def load_weights(
+    model: nn.Module, weights: Weights, classes: Classes, exactly: bool, reset: Sequence[str] = ()
+) -> None:
     """Loads a whole detector, or a backbone, or a detector of other classes.
 
     With `exactly`, the model must come out computing just what the weights did. Otherwise only
-    the backbone must be complete, and layers that the weights lack keep their initial values.
+    the backbone must be complete, and layers that the weights lack keep their initial values,
+    as do those whose names contain one of `reset`.
     """
     own = model.state_dict()
     state = _renamed(weights, own)
     if weights.classes and weights.classes.names != classes.names:
         state = {key: value for key, value in state.items() if not _PER_CLASS.search(key)}
+    state = {key: value for key, value in state.items() if not any(part in key for part in reset)}
     changed = [
         name
         for name, layer in model.named_modules()
@@ -44,7 +53,7 @@ def load_weights(model: nn.Module, weights: Weights, classes: Classes, exactly: 
     misfits = [key for key in state if key in own and state[key].shape != own[key].shape]
     fitting = {key: value for key, value in state.items() if key not in misfits}
     missing, unused = (
-        [key for key in keys if not _NOT_LEARNED.search(key)]
+        [key for key in keys if not (_NOT_LEARNED.search(key) or _NOT_NEEDED_TO_DETECT.search(key))]
         for keys in model.load_state_dict(fitting, strict=False)
     )
 
@@ -52,7 +61,8 @@ def load_weights(model: nn.Module, weights: Weights, classes: Classes, exactly: 
         faults = {"lacks": missing, "has more": [key for key in unused if ".mask_head." not in key]}
         faults["shares differently"] = changed
     else:
-        faults = {"lacks": [key for key in missing if key.startswith(_BOTTOM_UP)]}
+        pretrained = [key for key in missing if key.startswith(_BOTTOM_UP) and ".norms." not in key]
+        faults = {"lacks": [key for key in pretrained if not any(part in key for part in reset)]}
         faults["has more"] = [key for key in unused if key.startswith(_BOTTOM_UP)]
     faults["lacks"] = [key for key in faults["lacks"] if key not in misfits]
     faults["has another shape for"] = [
@@ -66,24 +76,37 @@ def load_weights(model: nn.Module, weights: Weights, classes: Classes, exactly: 
         )
         raise UserError(f"MODEL.WEIGHTS {weights.source} does not fit this model: {reasons}.")
     if missing:
-        layers = list(
-            dict.fromkeys(
-                ".".join(key.split(".")[:3]).removesuffix(".weight").removesuffix(".bias")
-                for key in missing
-            )
+        logger.info(
+            f"Weights from {weights.source}. New layers: {', '.join(_outermost(missing, own))}."
         )
-        logger.info(f"Not in {weights.source}, and so starting afresh: {some(layers, 16)}.")
+
+
+def _outermost(missing: list[str], own: dict[str, Tensor]) -> list[str]:
+    """The fewest module names that cover the `missing` entries and no others."""
+    loaded = [key for key in own if key not in missing and not _NOT_LEARNED.search(key)]
+    covered = {prefix for key in loaded for prefix in accumulate(key.split("."), "{}.{}".format)}
+    prefixes = (accumulate(key.split("."), "{}.{}".format) for key in missing)
+    return list(dict.fromkeys(next(p for p in each if p not in covered) for each in prefixes))
 
 
 def _renamed(weights: Weights, own: dict[str, Tensor]) -> dict[str, Tensor]:
     state = dict(weights.state)
+    if any(
+        _BOTTOM_UP + "model." + key in own for key in state
+    ):  # a timm model, less its classifier
+        body = (key for key in state if not key.startswith(("head.", "norm.")))
+        return {_BOTTOM_UP + "model." + key: state[key] for key in body}
     if "layer1.0.conv1.weight" in state:  # torchvision's and timm's ResNets
         return {
             _resnet_name(key): value for key, value in state.items() if not key.startswith("fc.")
         }
     if weights.loose_names:
         logging.getLogger("detectron2.checkpoint").setLevel(logging.ERROR)
-        return align_and_update_state_dicts(own, state, c2_conversion=weights.caffe2)
+        state = align_and_update_state_dicts(own, state, c2_conversion=weights.caffe2)
+        # Caffe2 had folded the statistics of its batch norms into their scales and shifts.
+        for key in [key for key in own if weights.caffe2 and ".norm.running_" in key]:
+            state.setdefault(key, torch.full_like(own[key], key.endswith("var")))
+        return state
     if "stem.conv1.weight" in state:
         return {_BOTTOM_UP + key: value for key, value in state.items()}
     return state
@@ -112,4 +135,6 @@ def _convert_sharing(layer: SharedLinear, prefix: str, state: dict[str, Tensor])
         return True
     converted = layer.unfold(folded)
     state.update({prefix + key: value for key, value in converted.items()})
-    return torch.allclose(layer.fold(converted)["weight"], folded["weight"], atol=1e-6)
+    return not layer.cosine_scale and torch.allclose(
+        layer.fold(converted)["weight"], folded["weight"], atol=1e-6
+    )

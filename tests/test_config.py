@@ -1,0 +1,152 @@
+import pytest
+from detectron2.config import get_cfg as get_stock_cfg
+from detectron2.solver import build_lr_scheduler
+from helpers import overrides
+from torch import nn, optim
+
+from longtail.config import as_dict, flatten, from_dict, load_config, stages_of, validate
+from longtail.engine.optimizer import Schedule
+from longtail.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "expected"),
+    [
+        ("SOLVER.BASE_LR", "1", 1.0),
+        ("SOLVER.BASE_LR", "2e-4", 0.0002),
+        ("SOLVER.MAX_ITER", "9e4", 90000),
+        ("SOLVER.MAX_ITER", "90_000", 90000),
+        ("SOLVER.STEPS", "[1, 2]", (1, 2)),
+        ("SOLVER.STEPS", "1,2", (1, 2)),
+        ("SOLVER.STEPS", "5", (5,)),
+        ("SOLVER.STEPS", "()", ()),
+        ("SOLVER.WEIGHT_DECAY_BIAS", "0", 0.0),
+        ("MODEL.MASK_ON", "false", False),
+        ("MODEL.ANCHOR_GENERATOR.SIZES", "[[8.5]]", [[8.5]]),
+        ("MODEL.ROI_BOX_HEAD.SHARING.MERGE", "rc", ("rc",)),
+        ("DATASETS.TRAIN", "('a.json',)", ("a.json",)),
+        ("DATASETS.TRAIN", "('a.json')", ("a.json",)),
+        ("DATASETS.TRAIN", "[my data/a.json, b]", ("my data/a.json", "b")),
+        ("OUTPUT_DIR", "2027", "2027"),
+    ],
+)
+def test_values_as_people_type_them(key, typed, expected, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"{key}: {typed}\n")
+    for cfg in (load_config("smoke", [key, typed]), load_config(str(tmp_path / "c.yaml"))):
+        value = flatten(cfg)[key]
+        assert value == expected and type(value) is type(expected)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_yaml_saved_on_windows(encoding, tmp_path):
+    (tmp_path / "c.yaml").write_text("_BASE_: smoke\nOUTPUT_DIR: été\n", encoding, newline="\r\n")
+    assert load_config(str(tmp_path / "c.yaml")) == load_config("smoke", ["OUTPUT_DIR", "été"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("SOLVER: {BASE_RL: 1}", "no key SOLVER.BASE_RL. Did you mean SOLVER.BASE_LR"),
+        ("MAX_ITER: 1", "Did you mean SOLVER.MAX_ITER"),
+        ("STAGES: {a: {SOLVR: {MAX_ITER: 1}}}", "Stage a: .*Did you mean SOLVER.MAX_ITER"),
+        ("SOLVER.MAX_ITER: 1.5", "SOLVER.MAX_ITER must be a whole number"),
+        ("SOLVER: 3", "set of keys"),
+        ("SOLVER: {MAX_ITER: 1}\nSOLVER: {BASE_LR: 1}", "SOLVER is given twice"),
+        ("STAGES: {../a: {}}", "cannot name"),
+        ("STAGES: [a]", "STAGES must map"),
+        ("_BASE_: c.yaml", "its own _BASE_"),
+        ("_BASE_: lvis_v1/r50_cabb", "Did you mean lvis_v1/r50_cab"),
+        ("SEED: !!python/object/apply:eval ['1']", "not valid yaml"),
+        ("a: [", "not valid yaml"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_key(text, message, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UserError, match=f"(?s)c.yaml.*{message}"):
+        load_config(str(tmp_path / "c.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("INPUT.CROP.ENABLED", True),
+        ("INPUT.MOSAIC.BOXES", "six"),
+        ("INPUT.MOSAIC.GRID", 2),
+        ("MODEL.KEYPOINT_ON", True),
+        ("MODEL.LOSSES", "boxes"),
+        ("MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE", "giou"),
+        ("MODEL.ROI_BOX_HEAD.NORM", "BN"),
+        ("MODEL.ROI_BOX_HEAD.SHARING.ALPHA", 1.5),
+        ("MODEL.ROI_BOX_HEAD.SHARING.GROUP_BY", "count"),
+        ("MODEL.ROI_BOX_HEAD.SHARING.MERGE", "[rc, c]"),
+        ("MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE", True),
+        ("MODEL.ROI_HEADS.IN_FEATURES", "[p3, p5]"),
+        ("MODEL.ROI_HEADS.NAME", "Res5ROIHeads"),
+        ("STAGES.mosaic.MODEL.RESNETS.DEPTH", 101),
+        ("TEST.AUG.ENABLED", True),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(key, value):
+    with pytest.raises(UserError, match=key):
+        validate(load_config("smoke", [key, value]))
+
+
+def test_a_fault_in_the_last_stage_is_found_at_once():
+    with pytest.raises(UserError, match=r"Stage scenes: SOLVER\.MAX_ITER"):
+        validate(load_config("smoke", ["STAGES.scenes.SOLVER.MAX_ITER", 0]))
+
+
+def test_stages_override_the_run_and_not_each_other():
+    settings = {
+        "SOLVER.MAX_ITER": 7,
+        "STAGES.mosaic.SOLVER.MAX_ITER": 3,
+        "STAGES.extra": "{SOLVER.BASE_LR: 1}",
+        "STAGES.base": "False",
+    }
+    cfg = load_config("smoke", overrides(settings))
+    found = [(name, own.SOLVER.MAX_ITER, own.INPUT.MOSAIC.SHARE) for name, own in stages_of(cfg)]
+    assert found == [("mosaic", 3, 1), ("scenes", 7, 0), ("extra", 7, 0)]
+    assert stages_of(from_dict(as_dict(cfg))) == stages_of(cfg)
+    with pytest.raises(UserError, match="mosiac"):
+        load_config("smoke", ["STAGES.mosiac.SOLVER.MAX_ITER", 3])
+
+
+def test_a_stock_config_loads_with_its_meaning(tmp_path):
+    stock = get_stock_cfg()
+    stock.merge_from_list(["SOLVER.STEPS", "(5, 6)", "MODEL.RESNETS.DEPTH", 101])
+    (tmp_path / "stock.yaml").write_text(stock.dump())
+    ours = flatten(as_dict(load_config(str(tmp_path / "stock.yaml"))))
+    assert all(ours[key] == value for key, value in flatten(as_dict(stock)).items())
+
+
+@pytest.mark.parametrize("name", ["WarmupMultiStepLR", "WarmupCosineLR"])
+@pytest.mark.parametrize("method", ["linear", "constant"])
+def test_the_schedule_is_detectron2s(name, method):
+    solver = {
+        "MAX_ITER": 64,
+        "STEPS": [32, 48],
+        "WARMUP_ITERS": 8,
+        "WARMUP_METHOD": method,
+        "LR_SCHEDULER_NAME": name,
+    }
+    cfg, optimizer = (
+        load_config("smoke", ["SOLVER", solver]),
+        optim.SGD(nn.Linear(1, 1).parameters(), 1),
+    )
+    theirs, ours = build_lr_scheduler(cfg, optimizer), Schedule.from_config(cfg.SOLVER)
+    for step in range(63):
+        assert ours(step) == pytest.approx(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        theirs.step()
+
+
+def test_a_short_stage_keeps_the_warm_ups_slope_and_may_end_at_a_decay():
+    short, long = (
+        Schedule.from_config(
+            load_config(
+                "smoke", ["SOLVER", {"MAX_ITER": n, "WARMUP_ITERS": 100, "STEPS": [200]}]
+            ).SOLVER
+        )
+        for n in (10, 200)
+    )
+    assert short(9) == long(9) < 0.1 and long(199) == 1
