@@ -109,8 +109,8 @@ def _object_mask(store: Store, index: int) -> Any:
     return mask if isinstance(mask, list) else as_rle(mask, *mask.size)
 
 
-def evaluate(task: Task) -> hotcoco.COCOeval:
-    """Matches and accumulates. Caps are the caller's business: none is applied here."""
+def image_records(task: Task) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The images and the categories, as an annotation file would list them."""
     objects, found = task.objects, task.detections
     images: list[dict[str, Any]] = [
         {"id": number, "height": height, "width": width, "file_name": ""}
@@ -129,9 +129,14 @@ def evaluate(task: Task) -> hotcoco.COCOeval:
     categories = [
         {"id": n + 1, "name": str(n), "frequency": "f"} for n in range(task.num_categories)
     ]
+    return images, categories
+
+
+def evaluate(task: Task, by_size: bool = True) -> hotcoco.COCOeval:
+    """Matches and accumulates. Caps are the caller's business: none is applied here."""
+    objects, found = task.objects, task.detections
     truth = hotcoco.COCO.from_arrays(
-        images,
-        categories,
+        *image_records(task),
         objects.image + 1,
         objects.category + 1,
         objects.boxes,
@@ -150,6 +155,8 @@ def evaluate(task: Task) -> hotcoco.COCOeval:
             truth, detections.cap_detections_per_image(None), task.kind, lvis_style=federated
         )
         evaluator.params.max_dets = [2**30]
+        if not by_size:
+            evaluator.params.area_rng, evaluator.params.area_rng_lbl = [[0, 1e10]], ["all"]
         evaluator.evaluate()
         evaluator.accumulate()
     return evaluator

@@ -7,6 +7,10 @@ import numpy as np
 from longtail.data.store import Store, owners
 from longtail.evaluation.results import Results
 
+# AP-fixed's and AP-pool's limits (Dave et al., 2021), in place of a cap for each image.
+DETECTIONS_A_CLASS = 10_000
+LEAST_UNCAPPED_SCORE = 1e-7
+
 
 @dataclass(frozen=True)
 class Protocol:
@@ -17,6 +21,11 @@ class Protocol:
     def of(cls, store: Store, cap: int | None = None) -> "Protocol":
         """LVIS's if the images list the classes they were checked for, or else COCO's."""
         return cls(store.is_federated, cap or (300 if store.is_federated else 100))
+
+    @classmethod
+    def allowing(cls, store: Store, detections: int) -> "Protocol":
+        """The same, with the cap raised if a model is asked for more detections than it."""
+        return cls.of(store, max(cls.of(store).cap, detections))
 
     def __str__(self) -> str:
         if self.federated:
@@ -31,9 +40,21 @@ class Protocol:
         )
         return np.flatnonzero(within_cap & self.is_checked(store, results))
 
+    def select_by_class(self, store: Store, results: Results) -> np.ndarray:
+        """The same for AP-fixed and AP-pool."""
+        best = best_of_each(results.category, results.scores, DETECTIONS_A_CLASS)
+        return np.flatnonzero(best & self.is_checked(store, results))
+
+    def checked_in(self, store: Store, image: int) -> np.ndarray:
+        """The categories that were looked for in an image."""
+        if not self.federated:
+            return np.arange(len(store.categories))
+        absent = store.negatives[slice(*store.negative_starts[image : image + 2])]
+        return np.concatenate([store.category[store.objects(image)], absent])
+
     def is_checked(self, store: Store, results: Results) -> np.ndarray:
-        """Whether each detection's class was looked for in its image, and has objects at all."""
-        checked = np.isin(results.category, store.category)
+        """Whether each detection's class was looked for in its image."""
+        checked = np.ones(len(results), bool)
         if self.federated:
             present = pair_keys(store, store.object_images, store.category)
             absent = pair_keys(store, owners(store.negative_starts), store.negatives)
@@ -41,6 +62,37 @@ class Protocol:
             pairs = pair_keys(store, results.image, results.category)
             checked &= known[np.searchsorted(known, pairs, "right") - 1] == pairs
         return checked
+
+
+class ClassFloors:
+    """The score that a detection needs to be among its class's best, as detections come in."""
+
+    def __init__(self, num_classes: int) -> None:
+        self._best = np.full((num_classes, DETECTIONS_A_CLASS), LEAST_UNCAPPED_SCORE, np.float32)
+        self._new: list[tuple[np.ndarray, np.ndarray]] = []
+        self.floors = self._best[:, 0].copy()
+
+    def add(self, classes: np.ndarray, scores: np.ndarray) -> None:
+        self._new.append((classes, scores))
+        if sum(len(part) for part, _ in self._new) > self._best.size // 20:
+            self.scores()
+
+    def scores(self) -> np.ndarray:
+        """Each class's best so far, in no order."""
+        if self._new:
+            classes, scores = map(np.concatenate, zip(*self._new, strict=True))
+            order = np.argsort(classes)
+            rank = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])
+            new = np.zeros((len(self._best), rank.max(initial=0) + 1), np.float32)
+            new[classes[order], rank], self._new = scores[order], []
+            self.merge(new)
+        return self._best
+
+    def merge(self, scores: np.ndarray) -> None:
+        """Takes in more `scores` [classes, any number]."""
+        every = np.partition(np.hstack([self._best, scores]), scores.shape[1], axis=1)
+        self._best = every[:, scores.shape[1] :]
+        self.floors = self._best[:, 0].copy()
 
 
 def pair_keys(store: Store, images: np.ndarray, categories: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Average precision of a results file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,9 +9,10 @@ from longtail.classes import FREQUENCY_GROUPS, Classes
 from longtail.console import table
 from longtail.data.store import Store
 from longtail.errors import UserError
-from longtail.evaluation.matching import build_task, precision
+from longtail.evaluation.matching import Task, build_task, precision
 from longtail.evaluation.protocol import Protocol
 from longtail.evaluation.results import Results
+from longtail.evaluation.variants import boundary_precision, pooled_precision
 
 Metrics = dict[str, float | None]
 """In percent, and None where there are no objects. A class's AP is under "AP-<name>"."""
@@ -21,37 +23,88 @@ HEADLINE = ("AP", "AP50", "AP75", "APs", "APm", "APl", "APr", "APc", "APf")
 KIND_NAMES = {"bbox": "box", "segm": "mask"}
 
 
-def score(
-    store: Store,
-    results: Results,
-    protocol: Protocol,
-    trained_on: Classes | None = None,
-    with_masks: bool | None = None,
-) -> Scores:
-    """Scores the boxes, and the masks if both sides have them.
+@dataclass(frozen=True)
+class Scorer:
+    store: Store
+    protocol: Protocol
+    trained_on: Classes | None = None
+    extras: Sequence[str] = ()
+    """Some of "fixed", "pool" and "boundary"."""
+    count_bins: Sequence[int] = ()
+    """Edges between bins of training instances. The bins are scored as AP1, AP2 and so on."""
 
-    `with_masks` says whether the detector makes masks, which an empty file does not show.
-    """
-    if with_masks is None:
-        with_masks = results.has_masks or not len(results)
-    kinds = ["bbox"] * results.has_boxes + ["segm"] * (with_masks and store.has_masks)
-    if not kinds:
-        raise UserError(f"{results.source} has no boxes, and there are no masks to compare.")
-    rows, groups = protocol.select(store, results), frequencies(store, trained_on)
-    scores = {}
-    for kind in kinds:
-        task = build_task(store, results, rows, kind, protocol.federated)
-        scores[kind] = _summarize(store, precision(task).mean(1), groups)
-    return scores
+    def __call__(
+        self, results: Results, uncapped: Results | None = None, with_masks: bool | None = None
+    ) -> Scores:
+        """Scores the boxes, and the masks if both sides have them.
 
+        AP-fixed and AP-pool use `uncapped` if it is given. `with_masks` says whether the detector
+        makes masks, which an empty file does not show.
+        """
+        if with_masks is None:
+            with_masks = results.has_masks or not len(results)
+        kinds = ["bbox"] * results.has_boxes + ["segm"] * (with_masks and self.store.has_masks)
+        if not kinds:
+            raise UserError(f"{results.source} has no boxes, and there are no masks to compare.")
+        rows, scores = self.protocol.select(self.store, results), {}
+        for kind in kinds:
+            task = build_task(self.store, results, rows, kind, self.protocol.federated)
+            scores[kind] = self._standard(precision(task)) | self._boundary(task, "")
+            if {"fixed", "pool"} & set(self.extras):
+                scores[kind] |= self._uncapped(results if uncapped is None else uncapped, kind)
+        return scores
 
-def frequencies(store: Store, trained_on: Classes | None) -> np.ndarray:
-    """Each category's group: the file's own, or else that of its training images, or else ""."""
-    counted = trained_on and trained_on.num_images
-    groups = dict(zip(trained_on.names, trained_on.frequencies, strict=True)) if trained_on else {}
-    return np.array(
-        [c.frequency or (groups.get(c.name, "r") if counted else "") for c in store.categories]
-    )
+    @property
+    def groups(self) -> np.ndarray:
+        """Each category's group: the file's own, or else that of its training images, or else ""."""
+        known = self.trained_on if self.trained_on and self.trained_on.num_images else None
+        counted = dict(zip(known.names, known.frequencies, strict=True)) if known else {}
+        fallback = "r" if known else ""
+        return np.array(
+            [c.frequency or counted.get(c.name, fallback) for c in self.store.categories]
+        )
+
+    def _standard(self, curves: np.ndarray) -> Metrics:
+        by_size = curves.mean(1)
+        ap, categories = by_size[..., 0], self.store.categories
+        metrics = self._by_group(curves, "")
+        metrics |= {f"AP{50 + 5 * step}": percent(row) for step, row in enumerate(ap)}
+        metrics |= {f"AP{name}": percent(by_size[..., n]) for n, name in enumerate("sml", 1)}
+        if self.count_bins:
+            if not (self.trained_on and self.trained_on.num_images):
+                raise UserError("AP by count bins needs the training annotations.")
+            counts = dict(zip(self.trained_on.names, self.trained_on.instance_counts, strict=True))
+            bins = np.digitize([counts.get(c.name, 0) for c in categories], self.count_bins)
+            metrics |= {
+                f"AP{n + 1}": percent(ap[:, bins == n]) for n in range(len(self.count_bins) + 1)
+            }
+        return metrics | {f"AP-{c.name}": percent(ap[:, n]) for n, c in enumerate(categories)}
+
+    def _by_group(self, curves: np.ndarray, suffix: str) -> Metrics:
+        ap, groups = curves[..., 0].mean(1), self.groups
+        by_group = {
+            f"AP{name}{suffix}": percent(ap[:, groups == name]) for name in FREQUENCY_GROUPS
+        }
+        return {f"AP{suffix}": percent(ap)} | by_group
+
+    def _boundary(self, task: Task, suffix: str) -> Metrics:
+        if "boundary" not in self.extras or task.kind != "segm":
+            return {}
+        return self._by_group(boundary_precision(task), f"_boundary{suffix}")
+
+    def _uncapped(self, results: Results, kind: str) -> Metrics:
+        rows = self.protocol.select_by_class(self.store, results)
+        task = build_task(self.store, results, rows, kind, self.protocol.federated)
+        metrics: Metrics = {}
+        if "fixed" in self.extras:
+            metrics |= self._by_group(precision(task), "_fixed") | self._boundary(task, "_fixed")
+        if "pool" in self.extras:
+            everything = pooled_precision(task, np.zeros(task.num_categories, int))
+            metrics["AP_pool"] = percent(everything[..., 0])
+            names, pools = np.unique(self.groups, return_inverse=True)
+            curves = pooled_precision(task, pools)[..., 0]
+            metrics |= {f"AP{g}_pool": percent(curves[..., names == g]) for g in FREQUENCY_GROUPS}
+        return metrics
 
 
 def percent(values: np.ndarray) -> float | None:
@@ -60,24 +113,25 @@ def percent(values: np.ndarray) -> float | None:
     return float(100 * values.mean()) if values.size else None
 
 
-def _summarize(store: Store, ap: np.ndarray, groups: np.ndarray) -> Metrics:
-    """From AP by IoU threshold, category and size."""
-    overall = ap[..., 0]
-    metrics = {"AP": percent(overall)}
-    metrics |= {f"AP{50 + 5 * step}": percent(row) for step, row in enumerate(overall)}
-    metrics |= {f"AP{name}": percent(ap[..., size]) for size, name in enumerate("sml", 1)}
-    metrics |= {f"AP{group}": percent(overall[:, groups == group]) for group in FREQUENCY_GROUPS}
-    return metrics | {
-        f"AP-{c.name}": percent(overall[:, n]) for n, c in enumerate(store.categories)
-    }
-
-
 def format_scores(by_row: Mapping[str, Scores], first_column: str = "") -> str:
-    """A table of the headline figures, boxes first."""
+    """A table of the headline figures, boxes first, and one of any extra metrics."""
     rows = [
-        [KIND_NAMES[kind], name, *(scores[kind][key] for key in HEADLINE)]
+        (KIND_NAMES[kind], name, scores[kind])
         for kind in KIND_NAMES
         for name, scores in by_row.items()
         if kind in scores
     ]
-    return table(["", first_column, *HEADLINE], rows, labels=2)
+    keys = list(dict.fromkeys(key for *_, metrics in rows for key in metrics))
+    bins = [key for key in keys if len(key) == 3 and key[2].isdecimal()]
+    tables = [[*HEADLINE, *bins]]
+    tables += [
+        [f"AP{g}{key[2:]}" for g in ("", *FREQUENCY_GROUPS)] for key in keys if key[2:3] == "_"
+    ]
+    return "\n\n".join(
+        table(
+            ["", first_column, *columns],
+            [[kind, name, *map(own.get, columns)] for kind, name, own in rows if columns[0] in own],
+            labels=2,
+        )
+        for columns in tables
+    )

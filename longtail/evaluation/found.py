@@ -11,17 +11,25 @@ from longtail import ops
 from longtail.batch import Batch
 from longtail.data.records import Id, RunLengths
 from longtail.evaluation.results import Detection
-from longtail.modeling.predictor import Detections
+from longtail.modeling.selection import Detections
 
 
 class Found(NamedTuple):
     """The detections of a batch, on the host, in the pixels of the original pictures."""
 
+    batch: Sequence[int]
+    """The pictures that were looked at."""
     image: np.ndarray
     classes: np.ndarray
     boxes: np.ndarray  # x1, y1, x2, y2
     scores: np.ndarray
     masks: list[str] | None
+
+    def of(self, image: int) -> "Found":
+        rows = np.flatnonzero(self.image == image)
+        masks = None if self.masks is None else [self.masks[row] for row in rows.tolist()]
+        columns = (self.image, self.classes, self.boxes, self.scores)
+        return Found._make([[image], *(column[rows] for column in columns), masks])
 
 
 def to_original(found: Detections, batch: Batch, images: Sequence[int], sizes: np.ndarray) -> Found:
@@ -38,7 +46,9 @@ def to_original(found: Detections, batch: Batch, images: Sequence[int], sizes: n
         return values.cpu().numpy()
 
     classes, scores = found.classes[image, slot], found.scores[image, slot]
-    return Found(np.array(images)[host(image)], host(classes), host(boxes), host(scores), masks)
+    return Found(
+        images, np.array(images)[host(image)], host(classes), host(boxes), host(scores), masks
+    )
 
 
 def as_records(
@@ -55,7 +65,7 @@ def as_records(
         [image_ids[image] for image in found.image.tolist()],
         [category_ids[label] for label in found.classes.tolist()],  # type: ignore[misc]
         boxes.round(3).tolist(),
-        found.scores.astype(float).round(10).tolist(),
+        found.scores.tolist(),
         masks,
     )
     return [record for record in records if record.category_id is not None]
