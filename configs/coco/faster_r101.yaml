@@ -1,0 +1,1 @@
+_BASE_: [faster_r50.yaml, ../parts/r101.yaml]

@@ -1,0 +1,1 @@
+_BASE_: [faster_r101.yaml, ../parts/cab.yaml]

@@ -1,0 +1,2 @@
+_BASE_: faster_r50.yaml
+SOLVER: {MAX_ITER: 180000, STEPS: [120000, 160000]}

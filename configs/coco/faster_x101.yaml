@@ -1,0 +1,1 @@
+_BASE_: [faster_r50.yaml, ../parts/x101_32x4d.yaml]

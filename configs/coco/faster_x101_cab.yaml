@@ -1,0 +1,1 @@
+_BASE_: [faster_x101.yaml, ../parts/cab.yaml]

@@ -1,0 +1,2 @@
+_BASE_: faster_r50.yaml
+SOLVER: {MAX_ITER: 150000, STEPS: [100000, 137500]}

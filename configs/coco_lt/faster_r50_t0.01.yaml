@@ -1,0 +1,2 @@
+_BASE_: faster_r50.yaml
+DATALOADER.REPEAT_THRESHOLD: 0.01

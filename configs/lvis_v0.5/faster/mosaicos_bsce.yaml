@@ -1,0 +1,2 @@
+_BASE_: mosaicos.yaml
+STAGES.scenes.MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME: BalancedSoftmax

@@ -1,0 +1,2 @@
+_BASE_: mosaicos.yaml
+STAGES.mosaic.INPUT.MOSAIC.BOXES: relabelled

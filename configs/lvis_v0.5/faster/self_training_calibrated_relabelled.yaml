@@ -1,0 +1,2 @@
+_BASE_: self_training.yaml
+STAGES.mosaic.INPUT.MOSAIC.BOXES: calibrated-relabelled

@@ -1,0 +1,2 @@
+_BASE_: single_stage.yaml
+STAGES.mosaic.INPUT.MOSAIC.BOXES: lore

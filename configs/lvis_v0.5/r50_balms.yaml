@@ -1,0 +1,1 @@
+_BASE_: [r50_rfs.yaml, ../parts/balms.yaml]

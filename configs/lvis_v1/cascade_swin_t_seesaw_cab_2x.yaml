@@ -1,0 +1,1 @@
+_BASE_: [r50_seesaw_cab_2x.yaml, ../parts/cascade.yaml, ../parts/swin_t.yaml]

@@ -1,0 +1,1 @@
+_BASE_: [r101_rfs_2x.yaml, ../parts/bags.yaml]

@@ -1,0 +1,1 @@
+_BASE_: [r50_ecm_2x.yaml, ../parts/r101.yaml]

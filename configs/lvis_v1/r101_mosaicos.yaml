@@ -1,0 +1,1 @@
+_BASE_: [r101_rfs.yaml, ../parts/mosaicos.yaml]

@@ -1,0 +1,1 @@
+_BASE_: [r50_rfs_1x.yaml, ../parts/bags.yaml, ../parts/all_metrics.yaml]

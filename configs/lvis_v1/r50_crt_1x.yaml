@@ -1,0 +1,1 @@
+_BASE_: [r50_rfs_1x.yaml, ../parts/crt.yaml]

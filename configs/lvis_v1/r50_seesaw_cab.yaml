@@ -1,0 +1,1 @@
+_BASE_: [r50_cab.yaml, ../parts/seesaw.yaml]

@@ -1,0 +1,1 @@
+_BASE_: [r50_seesaw_1x.yaml, ../parts/cab.yaml]

@@ -1,0 +1,2 @@
+_BASE_: ../r50_rfs_2x.yaml
+MODEL.ROI_BOX_HEAD.SHARING: {GROUP_BY: scale, NUM_GROUPS: 100}

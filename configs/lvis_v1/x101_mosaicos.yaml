@@ -1,0 +1,1 @@
+_BASE_: [x101_rfs.yaml, ../parts/mosaicos.yaml]

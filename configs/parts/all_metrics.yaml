@@ -1,0 +1,1 @@
+TEST.METRICS: [fixed, pool, boundary]

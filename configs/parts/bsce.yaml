@@ -1,0 +1,1 @@
+MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME: BalancedSoftmax

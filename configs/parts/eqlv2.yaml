@@ -1,0 +1,2 @@
+_BASE_: uniform.yaml
+MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME: EQLv2

@@ -1,0 +1,2 @@
+# Faster R-CNN: boxes only.
+MODEL.MASK_ON: False

@@ -1,0 +1,1 @@
+MODEL: {WEIGHTS: timm/resnet101.tv_in1k, RESNETS.DEPTH: 101}

@@ -1,0 +1,2 @@
+_BASE_: cosine.yaml
+MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME: Seesaw

@@ -1,0 +1,3 @@
+MODEL:
+  WEIGHTS: timm/resnext101_32x4d.gluon_in1k
+  RESNETS: {DEPTH: 101, NUM_GROUPS: 32, WIDTH_PER_GROUP: 4}
