@@ -1,33 +1,41 @@
 """A dataset is annotations, and the pictures they describe."""
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from longtail.classes import Classes
+from longtail.classes import Category, Classes
 from longtail.data.cache import load_store
-from longtail.data.images import Picture
-from longtail.data.records import Category
+from longtail.data.images import BrokenPicture, Picture, Size
+from longtail.data.sampling import distinct_pairs
 from longtail.data.store import Store
 from longtail.errors import UserError, some
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
-class Dataset:
+class Pictures:
     name: str
-    store: Store
     paths: np.ndarray  # [I], as bytes
-    sizes: np.ndarray  # [I, 2], with the unstated ones read from the pictures
+    sizes: np.ndarray  # [I, 2], heights and widths
 
     def __len__(self) -> int:
-        return len(self.store)
+        return len(self.paths)
 
     def picture(self, image: int) -> Picture:
         height, width = self.sizes[image].tolist()
         return Picture.open(os.fsdecode(self.paths[image]), (height, width))
+
+
+@dataclass(frozen=True)
+class Dataset(Pictures):
+    store: Store
 
     def labels(self, names: Sequence[str]) -> np.ndarray:
         """Each category's place in `names`, or -1. Files may number their classes differently."""
@@ -39,16 +47,21 @@ def is_annotation_file(name: str) -> bool:
     return name.lower().endswith(".json") or Path(name).is_file()
 
 
-def load_dataset(name: str, image_root: str = "") -> Dataset:
-    """`name` is a registered dataset, or a file whose pictures are in `image_root` or beside it."""
+def open_annotations(name: str, image_root: str = "") -> tuple[Store, Path]:
+    """`name` is a registered dataset, or a file whose pictures are in `image_root` or beside it.
+
+    Returns its annotations, and the folder that their file names start from.
+    """
     if is_annotation_file(name):
         path = Path(name).expanduser()
-        store, root = load_store(path), Path(image_root).expanduser() if image_root else path.parent
-    else:
-        from longtail.data.catalog import load_registered  # imports torch
+        return load_store(path), Path(image_root).expanduser() if image_root else path.parent
+    from longtail.data.catalog import load_registered  # imports torch
 
-        store, root = load_registered(name)
+    return load_registered(name)
 
+
+def load_dataset(name: str, image_root: str = "") -> Dataset:
+    store, root = open_annotations(name, image_root)
     paths, missing = find_pictures(store, root)
     if missing:
         raise UserError(
@@ -58,7 +71,40 @@ def load_dataset(name: str, image_root: str = "") -> Dataset:
     sizes = np.array(store.sizes)
     for image in np.flatnonzero(sizes[:, 0] == 0):
         sizes[image] = Picture.open(os.fsdecode(paths[image])).size
-    return Dataset(name, store, paths, sizes)
+    return Dataset(name, paths, sizes, store)
+
+
+def inspect_pictures(
+    paths: np.ndarray, stated_sizes: np.ndarray | None = None
+) -> Iterator[Size | BrokenPicture]:
+    """Decodes each picture, on all cores, and gives its size or what is wrong with it."""
+
+    def inspect(image: int) -> Size | BrokenPicture:
+        stated = None if stated_sizes is None else tuple(stated_sizes[image].tolist())
+        try:
+            picture = Picture.open(
+                os.fsdecode(paths[image]), stated if stated and stated[0] else None
+            )
+            picture.pixels((1, 1))
+        except BrokenPicture as error:
+            return error
+        return picture.size
+
+    with ThreadPoolExecutor() as pool:
+        for start in range(0, len(paths), 1024):
+            yield from pool.map(inspect, range(start, min(start + 1024, len(paths))))
+
+
+def usable_pictures(name: str, paths: np.ndarray) -> tuple[Pictures, np.ndarray]:
+    """The pictures that decode, and their places in `paths`. The others are named in the log."""
+    sizes = np.zeros((len(paths), 2), np.int64)
+    for image, result in enumerate(inspect_pictures(paths)):
+        if isinstance(result, BrokenPicture):
+            logger.warning(f"Skipping the picture {result.path}: {result.reason}.")
+        else:
+            sizes[image] = result
+    usable = np.flatnonzero(sizes[:, 0])
+    return Pictures(name, paths[usable], sizes[usable]), usable
 
 
 def find_pictures(store: Store, root: Path) -> tuple[np.ndarray, list[str]]:
@@ -109,18 +155,25 @@ def trainable(store: Store) -> np.ndarray:
     return ~store.crowd & (store.boxes[:, 2] > 0) & (store.boxes[:, 3] > 0)
 
 
+def object_labels(datasets: Sequence[Dataset], names: Sequence[str]) -> np.ndarray:
+    """Every object's place in `names`, or -1 if training cannot use it."""
+    return np.concatenate(
+        [np.where(trainable(d.store), d.labels(names)[d.store.category], -1) for d in datasets]
+    )
+
+
 def count_classes(stores: Sequence[Store]) -> Classes:
-    names = [category.name for category in all_categories(stores)]
+    categories = all_categories(stores)
+    names = [category.name for category in categories]
+    num_images = 0
     place, total = {name: label for label, name in enumerate(names)}, len(names)
     images, instances, scales = np.zeros(total, int), np.zeros(total, int), np.zeros(total)
     for store in stores:
         keep = trainable(store)
         labels = np.array([place[c.name] for c in store.categories])[store.category[keep]]
-        pairs = np.unique(store.object_images[keep] * total + labels)
-        images += np.bincount(pairs % total, minlength=total)
+        num_images += np.count_nonzero(np.bincount(store.object_images[keep]))
+        images += np.bincount(distinct_pairs(store.object_images[keep], labels)[1], minlength=total)
         instances += np.bincount(labels, minlength=total)
         scales += np.bincount(labels, np.sqrt(store.boxes[keep, 2:].prod(1)), total)
     means = scales / instances.clip(1)
-    return Classes(
-        names, images.tolist(), instances.tolist(), means.tolist(), sum(map(len, stores))
-    )
+    return Classes(categories, images.tolist(), instances.tolist(), means.tolist(), int(num_images))

@@ -15,6 +15,7 @@ from longtail.errors import UserError
 
 MOST_PIXELS = 170_000_000
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+SHRINK_BY_AREA = 1.5  # from this factor on, as bilinear sampling would skip pixels and alias
 _REDUCTIONS = {
     8: cv2.IMREAD_REDUCED_COLOR_8,
     4: cv2.IMREAD_REDUCED_COLOR_4,
@@ -98,8 +99,7 @@ def _reading(path: str) -> Iterator[None]:
 def resize(image: np.ndarray, size: Size) -> np.ndarray:
     if image.shape[:2] == size:
         return image
-    # Bilinear sampling skips pixels, and so aliases, once a picture shrinks by much.
-    method = cv2.INTER_AREA if size[0] * 1.5 < image.shape[0] else cv2.INTER_LINEAR
+    method = cv2.INTER_AREA if size[0] * SHRINK_BY_AREA < image.shape[0] else cv2.INTER_LINEAR
     return cv2.resize(image, size[::-1], interpolation=method)
 
 

@@ -11,8 +11,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from longtail.batch import Batch, Sample, collate
-from longtail.data.images import Picture, fit
-from longtail.data.mapper import Mapper
 from longtail.data.stream import Stream
 from longtail.errors import UserError
 
@@ -28,13 +26,21 @@ class TrainingBatches:
     """One process's part of each step's batch, by step. Nothing else decides what is in it."""
 
     def __init__(
-        self, streams: Sequence[Stream], size_divisibility: int, rank: int, world: int, parts: int
+        self,
+        streams: Sequence[Stream],
+        size_divisibility: int,
+        rank: int,
+        world: int,
+        parts: int,
+        by_stream: bool = False,
     ) -> None:
+        """Each step comes in `parts`, or with `by_stream` in that many for each stream."""
         self.streams, self.size_divisibility = streams, size_divisibility
         self.num_pictures = sum(len(stream.source) for stream in streams)
-        slots = [(stream, slot) for stream in streams for slot in range(stream.batch_size)]
-        mine = slots[rank::world]
-        self._parts = [mine[part::parts] for part in range(parts)]
+        pools = [[(stream, slot) for slot in range(stream.batch_size)] for stream in streams]
+        if not by_stream:
+            pools = [[slot for pool in pools for slot in pool]]
+        self._parts = [pool[rank::world][part::parts] for pool in pools for part in range(parts)]
 
     def __call__(self, step: int) -> StepData:
         broken: dict[str, str] = {}
@@ -46,39 +52,25 @@ class TrainingBatches:
 
 
 class InferenceBatches:
-    """Pictures in batches that pad to one shape, so that no result depends on its batch."""
+    """Samples in batches that pad to one shape, so that no result depends on its batch."""
 
     def __init__(
-        self,
-        paths: np.ndarray,
-        sizes: np.ndarray,
-        mapper: Mapper,
-        *,
-        side: int,
-        size_divisibility: int,
-        batch_size: int,
+        self, load: Callable[[int], Sample], sizes: np.ndarray, size_divisibility: int, most: int
     ) -> None:
-        self.paths, self.sizes, self.mapper = paths, sizes, mapper
-        self.size_divisibility = size_divisibility
-        self._resized = fit(sizes, side, mapper.longest_side)
-        shapes = np.unique(-(-self._resized // size_divisibility), axis=0, return_inverse=True)[1]
+        """`sizes` are those of the samples that `load` will give."""
+        self.load, self.size_divisibility = load, size_divisibility
+        shapes = np.unique(-(-sizes // size_divisibility), axis=0, return_inverse=True)[1]
         order = np.argsort(shapes, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(shapes[order])) + 1)
         self.groups = [
-            group[start : start + batch_size].tolist()
+            group[start : start + most].tolist()
             for group in groups
-            for start in range(0, len(group), batch_size)
+            for start in range(0, len(group), most)
         ]
 
     def __call__(self, group: int) -> tuple[list[int], Batch]:
-        samples = []
-        for image in self.groups[group]:
-            picture = Picture.open(
-                os.fsdecode(self.paths[image]), tuple(self.sizes[image].tolist())
-            )
-            pixels = picture.pixels(tuple(self._resized[image].tolist()))
-            samples.append(Sample(self.mapper.colours(pixels)))
-        return self.groups[group], collate(samples, self.size_divisibility)
+        images = self.groups[group]
+        return images, collate([self.load(image) for image in images], self.size_divisibility)
 
 
 def load_ahead(

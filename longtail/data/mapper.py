@@ -8,7 +8,7 @@ import hotcoco
 import numpy as np
 
 from longtail.batch import Sample
-from longtail.data.datasets import Dataset
+from longtail.data.datasets import Dataset, Pictures
 from longtail.data.images import fit
 from longtail.data.mosaic import Mosaic, Tile
 from longtail.data.records import Segmentation
@@ -23,11 +23,17 @@ class Mapper:
     flip_axis: str = "horizontal"
     with_masks: bool = False
 
-    def scene(
-        self, dataset: Dataset, image: int, objects: np.ndarray, classes: np.ndarray, side: int
-    ) -> Sample:
-        """An image with its short side at `side`, and the given ones of its objects."""
-        height, width = size = fit(dataset.sizes[image], side, self.longest_side).tolist()
+    def plain(self, pictures: Pictures, side: int, image: int) -> Sample:
+        """A picture with its short side at `side`."""
+        height, width = fit(pictures.sizes[image], side, self.longest_side).tolist()
+        return Sample(self.colours(pictures.picture(image).pixels((height, width))))
+
+    def scene(self, dataset: Dataset, labels: np.ndarray, side: int, image: int) -> Sample:
+        """The same with its objects. `labels` has each object's class, or -1 to leave it out."""
+        objects = dataset.store.objects(image)
+        objects = objects[labels[objects] >= 0]
+        pixels = self.plain(dataset, side, image).image
+        height, width = size = pixels.shape[:2]
         scale = np.tile((size / dataset.sizes[image])[::-1], 2)
         boxes = dataset.store.boxes[objects]
         boxes[:, 2:] += boxes[:, :2]
@@ -36,14 +42,13 @@ class Mapper:
         if self.with_masks:
             edge_scale = np.append(scale, 1).astype(np.float32)
             edges = [mask_edges(dataset.store.mask(i)) * edge_scale for i in objects]
-        pixels = dataset.picture(image).pixels((height, width))
-        return _without_empty_boxes(Sample(self.colours(pixels), boxes, classes, edges))
+        return _without_empty_boxes(Sample(pixels, boxes, labels[objects], edges))
 
     def mosaic(self, tiles: Sequence[Tile], columns: int, side: int) -> Sample:
         mosaic = Mosaic(tiles, columns)
         size = np.rint(fit(mosaic.size, side, self.longest_side)).astype(int)
         pixels, boxes, classes = mosaic.draw(*size)
-        return _without_empty_boxes(Sample(self.colours(pixels), boxes, classes))
+        return _without_empty_boxes(Sample(self.colours(pixels), boxes, classes, is_mosaic=True))
 
     def colours(self, bgr: np.ndarray) -> np.ndarray:
         return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr) if self.rgb else bgr
@@ -55,7 +60,7 @@ class Mapper:
         boxes[:, columns] = extent - boxes[:, columns][:, ::-1]
         for part in edges:
             part[:, columns] = extent - part[:, columns]
-        return Sample(cv2.flip(sample.image, 1 - axis), boxes, sample.classes, edges)
+        return sample._replace(image=cv2.flip(sample.image, 1 - axis), boxes=boxes, edges=edges)
 
 
 def mask_edges(mask: Segmentation) -> np.ndarray:
@@ -72,4 +77,4 @@ def mask_edges(mask: Segmentation) -> np.ndarray:
 def _without_empty_boxes(sample: Sample) -> Sample:
     keep = (sample.boxes[:, 2:] - sample.boxes[:, :2] > 1e-3).all(1)
     edges = [part for part, kept in zip(sample.edges, keep, strict=False) if kept]
-    return Sample(sample.image, sample.boxes[keep], sample.classes[keep], edges)
+    return sample._replace(boxes=sample.boxes[keep], classes=sample.classes[keep], edges=edges)

@@ -7,14 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from longtail.data.datasets import Dataset, object_labels
 from longtail.data.images import Picture
 from longtail.data.object_centric import ObjectCentric
+from longtail.errors import UserError
 
 
-def fixed_boxes(crop: float) -> np.ndarray:
-    """The whole picture, its centre and its four corners, as fractions of its size."""
+def fixed_boxes(kind: str, crop: float) -> np.ndarray:
+    """As fractions of a picture: all of it, and for "fixed" its centre and four corners too."""
     corners = (1 - crop) * np.array([(0.5, 0.5), (0, 0), (1, 0), (0, 1), (1, 1)])
-    return np.vstack([(0, 0, 1, 1), np.hstack([corners, corners + crop])])
+    return np.vstack([(0, 0, 1, 1), np.hstack([corners, corners + crop])])[
+        : 1 if kind == "whole" else 6
+    ]
 
 
 class Tile(NamedTuple):
@@ -37,6 +41,28 @@ class FixedTiles:
     def __getitem__(self, index: int) -> Tile:
         picture = Picture.open(os.fsdecode(self.pictures.paths[index]))
         return Tile(picture, self.boxes, np.full(len(self.boxes), self.labels[index]))
+
+
+class LabelledTiles:
+    """The pictures of an annotation file, such as pseudo-labels, that have objects."""
+
+    def __init__(self, dataset: Dataset, names: Sequence[str]) -> None:
+        self.dataset, self._classes = dataset, object_labels([dataset], names)
+        usable = np.flatnonzero(self._classes >= 0)
+        if not len(usable):
+            raise UserError(f"{dataset.name} has no boxes of the training data's classes.")
+        self._images, first = np.unique(dataset.store.object_images[usable], return_index=True)
+        self.labels = self._classes[usable[first]]
+        """Each picture's class, taken to be that of its first object."""
+
+    def __getitem__(self, index: int) -> Tile:
+        image = self._images[index]
+        objects = self.dataset.store.objects(image)
+        objects = objects[self._classes[objects] >= 0]
+        boxes = self.dataset.store.boxes[objects]
+        boxes[:, 2:] += boxes[:, :2]
+        fractions = (boxes / np.tile(self.dataset.sizes[image, ::-1], 2)).clip(0, 1)
+        return Tile(self.dataset.picture(image), fractions, self._classes[objects])
 
 
 class Mosaic:

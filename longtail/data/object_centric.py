@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from longtail.classes import Category
 from longtail.data.images import is_picture_name
-from longtail.data.records import Category
 from longtail.data.wordnet import imagenet_synset
 from longtail.errors import UserError, some
 
@@ -46,18 +46,16 @@ def find_object_centric(
     found: list[tuple[int, bytes]] = []
     unmatched = []
     for root in (Path(root).expanduser() for root in roots):
-        if not root.is_dir():
-            raise UserError(f"The folder of object-centric pictures {root} does not exist.")
-        folders = sorted(e.name for e in os.scandir(root) if e.is_dir() and e.name[0] != ".")
+        folders = class_folders(root)
         labels = match_folders(folders, categories)
         if not labels:
             raise UserError(
                 f"No folder in {root} is named after a class, such as {categories[0].name!r}. "
-                f"It has: {some(folders) or 'no folders'}."
+                f"It has: {some(folders)}."
             )
         unmatched += [name for name in folders if name not in labels]
         for name, label in labels.items():
-            for folder, inner, files in os.walk(root / name, followlinks=True):
+            for folder, inner, files in os.walk(root.resolve() / name, followlinks=True):
                 inner[:] = [part for part in inner if part[0] != "."]
                 found += [
                     (label, os.fsencode(f"{folder}/{file}"))
@@ -68,6 +66,14 @@ def find_object_centric(
         raise UserError(f"There are no pictures in the class folders of {some(roots)}.")
     picture_labels, paths = zip(*sorted(found), strict=True)
     return ObjectCentric(np.array(paths), np.array(picture_labels), unmatched)
+
+
+def class_folders(root: Path) -> list[str]:
+    if not root.is_dir():
+        raise UserError(f"The folder of object-centric pictures {root} does not exist.")
+    if names := sorted(e.name for e in os.scandir(root) if e.is_dir() and e.name[0] != "."):
+        return names
+    raise UserError(f"{root} must have one folder of pictures for each class, and has no folders.")
 
 
 def match_folders(folders: Sequence[str], categories: Sequence[Category]) -> dict[str, int]:

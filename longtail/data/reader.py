@@ -7,17 +7,9 @@ import hotcoco
 import msgspec
 import numpy as np
 
-from longtail.classes import FREQUENCY_GROUPS
+from longtail.classes import FREQUENCY_GROUPS, Category
 from longtail.data.images import MOST_PIXELS
-from longtail.data.records import (
-    Annotation,
-    AnnotationFile,
-    Category,
-    Id,
-    Image,
-    RunLengths,
-    same_id,
-)
+from longtail.data.records import Annotation, AnnotationFile, Id, Image, RunLengths, same_id
 from longtail.data.segmentation import as_rle, measure, parse_mask
 from longtail.data.store import Store, join, starts
 from longtail.errors import UserError

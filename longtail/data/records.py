@@ -6,20 +6,12 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
+from longtail.classes import Category
 from longtail.errors import UserError
 
 Id = int | str
 NULL = Raw(b"null")
 T = TypeVar("T")
-
-
-class Category(Struct, omit_defaults=True):
-    id: Id
-    name: str
-    supercategory: str | None = None
-    synset: str | None = None
-    synonyms: list[str] | None = None
-    frequency: str | None = None
 
 
 class Image(Struct, gc=False):

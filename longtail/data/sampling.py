@@ -1,4 +1,4 @@
-"""How often each image is drawn in an epoch."""
+"""Which objects training uses, and how often each image is drawn in an epoch."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ def repeat_factors(
     A class in a share f of the images asks for √(threshold / f) copies, and an image gets the
     most that any of its classes asks for, or one.
     """
-    images, classes = _distinct_pairs(images, classes)
+    images, classes = distinct_pairs(images, classes)
     wanted = np.sqrt(threshold * num_images / np.bincount(classes).clip(1))
     factors = np.ones(num_images)
     np.maximum.at(factors, images, wanted[classes])
@@ -23,12 +23,20 @@ def repeat_factors(
 
 def class_first_factors(images: np.ndarray, classes: np.ndarray, num_images: int) -> np.ndarray:
     """The rates of drawing a class uniformly, and then one of its images."""
-    images, classes = _distinct_pairs(images, classes)
+    images, classes = distinct_pairs(images, classes)
     weights = np.bincount(images, 1 / np.bincount(classes)[classes], num_images)
     return weights * num_images / weights.sum()
 
 
-def _distinct_pairs(images: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def distinct_pairs(images: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     pairs = np.sort(images.astype(np.int64) << 32 | classes)
     pairs = pairs[np.diff(pairs, prepend=-1) > 0]
     return pairs >> 32, pairs & 0xFFFFFFFF
+
+
+def few_shot(classes: np.ndarray, shots: int | np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Which objects to keep so that each class has at most its `shots`, drawn at random."""
+    order = np.lexsort((rng.random(len(classes)), classes))
+    rank = np.empty(len(classes), int)
+    rank[order] = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])
+    return rank < (shots[classes] if isinstance(shots, np.ndarray) else shots)

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from longtail.batch import Sample
-from longtail.data.datasets import Dataset, trainable
+from longtail.data.datasets import Dataset
 from longtail.data.mapper import Mapper
 from longtail.data.mosaic import Tile
 from longtail.data.store import starts
@@ -31,14 +31,12 @@ class Scenes:
     """The images of some datasets, drawn at the rates in `factors`."""
 
     def __init__(
-        self, datasets: Sequence[Dataset], names: Sequence[str], mapper: Mapper, skip_empty: bool
+        self, datasets: Sequence[Dataset], labels: np.ndarray, mapper: Mapper, skip_empty: bool
     ) -> None:
+        """`labels` has the class of every object of the datasets, or -1 to leave it out."""
         self.datasets, self.mapper = datasets, mapper
         self._starts = starts(map(len, datasets))
-        self._labels = [
-            np.where(trainable(data.store), data.labels(names)[data.store.category], -1)
-            for data in datasets
-        ]
+        self._labels = np.split(labels, starts(len(data.store.category) for data in datasets)[1:-1])
         self._sizes = np.concatenate([data.sizes for data in datasets])
         self.images = np.unique(self._objects()[0]) if skip_empty else np.arange(self._starts[-1])
         self.factors = np.ones(len(self.images))
@@ -67,10 +65,8 @@ class Scenes:
     def load(self, entry: np.ndarray, side: int) -> Sample:
         image = self.images[entry[0]]
         part = int(np.searchsorted(self._starts, image, "right")) - 1
-        dataset, labels, image = self.datasets[part], self._labels[part], image - self._starts[part]
-        objects = dataset.store.objects(image)
-        objects = objects[labels[objects] >= 0]
-        return self.mapper.scene(dataset, image, objects, labels[objects], side)
+        dataset, labels = self.datasets[part], self._labels[part]
+        return self.mapper.scene(dataset, labels, side, image - self._starts[part])
 
 
 class Tiles(Protocol):

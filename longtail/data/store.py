@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from longtail.data.records import Category, Id, Segmentation
+from longtail.classes import Category
+from longtail.data.records import Id, Segmentation
 from longtail.data.segmentation import parse_mask
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 
 def _ring(corners: int, inner: float = 1.0, turn: float = 0.0) -> np.ndarray:
-    """A regular polygon in the unit circle. With `inner` below 1, every other corner is drawn in."""
+    """A regular polygon in the unit circle. Every other corner is at the radius `inner`."""
     angles = 2 * np.pi * (np.arange(corners) + turn) / corners
     return np.stack([np.sin(angles), -np.cos(angles)], 1) * np.resize([1, inner], corners)[:, None]
 

@@ -1,0 +1,130 @@
+"""Looking a dataset over before any training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from longtail.classes import FREQUENCY_GROUPS
+from longtail.console import Progress, table
+from longtail.data.cache import load_store
+from longtail.data.datasets import count_classes, find_pictures, inspect_pictures
+from longtail.data.images import BrokenPicture
+from longtail.data.object_centric import find_object_centric
+from longtail.data.store import Store
+from longtail.errors import UserError, some
+
+
+@dataclass
+class ClassRow:
+    name: str
+    group: str
+    images: int
+    instances: int
+    object_centric: int | None = None
+
+
+@dataclass
+class Findings:
+    images: int = 0
+    objects: int = 0
+    with_masks: int = 0
+    labels: str = ""
+    groups: dict[str, int] = field(default_factory=dict)
+    classes: list[ClassRow] = field(default_factory=list)
+    repaired: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = []
+        if self.classes:
+            rows = sorted(self.classes, key=lambda row: -row.instances)
+            most, has_pictures = (
+                np.log1p(max(rows[0].instances, 1)),
+                rows[0].object_centric is not None,
+            )
+            header = [
+                "class",
+                "instances (log scale)",
+                "group",
+                "images",
+                "instances",
+                "object-centric",
+            ]
+            cells = [
+                [
+                    row.name,
+                    "█" * round(24 * np.log1p(row.instances) / most),
+                    *list(vars(row).values())[1:],
+                ]
+                for row in rows
+            ]
+            columns = slice(None if has_pictures else -1)
+            groups = ", ".join(
+                f"{self.groups[key]:,} {name}" for key, name in FREQUENCY_GROUPS.items()
+            )
+            lines += [
+                table(header[columns], [row[columns] for row in cells], labels=3),
+                f"\n{self.images:,} images with {self.labels} labels; "
+                f"{self.objects:,} objects, {self.with_masks:,} with masks.",
+                f"{len(rows):,} classes: {groups}.",
+            ]
+        lines += self.notes
+        lines += [f"Repaired: {repair}: {count:,}." for repair, count in self.repaired.items()]
+        lines += [f"Fault: {fault}" for fault in self.faults] or ["No faults."]
+        return "\n".join(lines)
+
+
+def check(annotations: Path, images: Path | None, object_centric: Sequence[str]) -> Findings:
+    """With no `images`, the pictures are checked only if some lie beside the annotations."""
+    try:
+        store = load_store(annotations)
+    except UserError as error:
+        return Findings(faults=[str(error)])
+    classes = count_classes([store])
+    columns = (classes.names, classes.frequencies, classes.image_counts, classes.instance_counts)
+    findings = Findings(
+        images=len(store),
+        objects=len(store.category),
+        with_masks=int(np.count_nonzero(np.diff(store.mask_starts))),
+        labels="federated" if store.is_federated else "exhaustive",
+        groups={group: classes.frequencies.count(group) for group in FREQUENCY_GROUPS},
+        classes=[ClassRow(*row) for row in zip(*columns, strict=True)],
+        repaired=store.repairs,
+    )
+    if not classes.num_images:
+        findings.faults.append(f"{annotations} has no objects.")
+    _check_images(store, images or annotations.parent, images is not None, findings)
+    if object_centric:
+        try:
+            pictures = find_object_centric(object_centric, store.categories)
+        except UserError as error:
+            findings.faults.append(str(error))
+        else:
+            counts = np.bincount(pictures.labels, minlength=len(classes)).tolist()
+            for row, count in zip(findings.classes, counts, strict=True):
+                row.object_centric = count
+            findings.notes.append(pictures.coverage(classes.names))
+            findings.faults += _broken(pictures.paths, None)
+    return findings
+
+
+def _check_images(store: Store, root: Path, is_given: bool, findings: Findings) -> None:
+    paths, missing = find_pictures(store, root)
+    if not is_given and len(missing) == len(store):
+        findings.notes.append("The pictures were not checked: --images says where they are.")
+    elif missing:
+        findings.faults.append(f"{len(missing):,} pictures are not in {root}: {some(missing)}.")
+    else:
+        findings.faults += _broken(paths, store.sizes)
+
+
+def _broken(paths: np.ndarray, sizes: np.ndarray | None) -> list[str]:
+    progress, faults = Progress("Checking pictures", len(paths)), []
+    for result in inspect_pictures(paths, sizes):
+        progress.advance()
+        if isinstance(result, BrokenPicture):
+            faults.append(str(result))
+    return faults

@@ -1,0 +1,48 @@
+"""Writing COCO-format annotation files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from longtail.data.images import Size
+from longtail.data.records import Id
+from longtail.files import atomic_write
+
+
+class CocoFile:
+    def __init__(self, ids: Sequence[Id], names: Sequence[str], info: dict[str, Any]) -> None:
+        self.ids, self.info = ids, info
+        self.categories = [{"id": id_, "name": name} for id_, name in zip(ids, names, strict=True)]
+        self.images: list[dict[str, Any]] = []
+        self.annotations: list[msgspec.Raw] = []
+
+    def add(
+        self,
+        name: str,
+        size: Size,
+        boxes: np.ndarray,
+        labels: Sequence[int],
+        **columns: Sequence[Any],
+    ) -> None:
+        """An image, its `boxes` as x1, y1, x2, y2, and any further fields, one value an object."""
+        image_id = len(self.images) + 1
+        name = name.encode(errors="backslashreplace").decode()
+        self.images.append({"id": image_id, "file_name": name, "height": size[0], "width": size[1]})
+        boxes = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).astype(float).round(2)
+        for row, (box, label) in enumerate(zip(boxes.tolist(), labels, strict=True)):
+            record = {
+                "id": len(self.annotations) + 1,
+                "image_id": image_id,
+                "category_id": self.ids[label],
+            }
+            record |= {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0}
+            record |= {key: values[row] for key, values in columns.items()}
+            self.annotations.append(msgspec.Raw(msgspec.json.encode(record)))
+
+    def write(self, path: Path) -> None:
+        parts = ("info", "categories", "images", "annotations")
+        with atomic_write(path) as file:
+            file.write(msgspec.json.encode({part: getattr(self, part) for part in parts}))
