@@ -1,10 +1,10 @@
 """Checkpoints: what they hold, and how a stage keeps them."""
 
 import logging
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from detectron2.config import CfgNode
 from torch import nn
@@ -33,7 +33,7 @@ def make_checkpoint(
         "longtail_format": FORMAT_VERSION,
         "model": dict(model.state_dict()),
         "config": as_dict(cfg),
-        "classes": asdict(classes),
+        "classes": msgspec.to_builtins(classes),
         "stage": stage,
         "step": step,
     }

@@ -1,9 +1,7 @@
 """The data that a config asks for."""
 
 import logging
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -14,13 +12,20 @@ from detectron2.utils import comm
 from longtail.classes import FREQUENCY_GROUPS, Classes
 from longtail.config import Stage
 from longtail.console import Progress
-from longtail.data.datasets import Dataset, all_categories, count_classes, load_dataset, trainable
+from longtail.data.datasets import (
+    Dataset,
+    count_classes,
+    inspect_pictures,
+    load_dataset,
+    object_labels,
+)
+from longtail.data.images import BrokenPicture
 from longtail.data.loader import TrainingBatches
 from longtail.data.mapper import Mapper
-from longtail.data.mosaic import FixedTiles, fixed_boxes
+from longtail.data.mosaic import FixedTiles, LabelledTiles, fixed_boxes
 from longtail.data.object_centric import ObjectCentric, find_object_centric
-from longtail.data.sampling import AUTO_REPEAT_IMAGES, class_first_factors, repeat_factors
-from longtail.data.sources import Mosaics, Scenes, Source
+from longtail.data.sampling import AUTO_REPEAT_IMAGES, class_first_factors, few_shot, repeat_factors
+from longtail.data.sources import Mosaics, Scenes, Source, Tiles
 from longtail.data.stream import Stream
 from longtail.errors import UserError, some
 
@@ -55,9 +60,10 @@ def check_test_set(dataset: Dataset, classes: Classes) -> None:
 def check_pictures(dataset: Dataset) -> None:
     """Decodes every picture, as evaluation will, so that a broken one stops the run at once."""
     progress = Progress(f"Checking the pictures of {dataset.name}", len(dataset))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for _ in pool.map(lambda i: dataset.picture(i).pixels((1, 1)), range(len(dataset))):
-            progress.advance()
+    for result in inspect_pictures(dataset.paths, dataset.sizes):
+        if isinstance(result, BrokenPicture):
+            raise result
+        progress.advance()
 
 
 class RunData:
@@ -72,7 +78,7 @@ class RunData:
         if not all(cfg.DATASETS.TRAIN for _, cfg in stages):
             raise UserError("DATASETS.TRAIN is empty. Give it a dataset's name or annotation file.")
         stores = [self._open(*name).store for name in names]
-        self.categories, self.classes = all_categories(stores), count_classes(stores)
+        self.classes = count_classes(stores)
         groups = self.classes.frequencies
         counts = (f"{groups.count(group):,} {name}" for group, name in FREQUENCY_GROUPS.items())
         logger.info(f"{len(self.classes):,} classes: {', '.join(counts)}.")
@@ -94,16 +100,18 @@ class RunData:
         return self._find(cfg.DATASETS.OBJECT_CENTRIC, cfg.DATASETS.OBJECT_CENTRIC_EXCLUDE)
 
     def _find_object_centric(self, roots: Sequence[str], exclude: Sequence[str]) -> ObjectCentric:
-        pictures = find_object_centric(roots, self.categories, exclude)
+        pictures = find_object_centric(roots, self.classes.categories, exclude)
         logger.info(pictures.coverage(self.classes.names))
         return pictures
 
     def batches(self, cfg: CfgNode, stage_number: int, size_divisibility: int) -> TrainingBatches:
         world, size = comm.get_world_size(), cfg.SOLVER.IMS_PER_BATCH
-        if size % (world * cfg.SOLVER.ACCUMULATE):
+        mosaics, apart = round(cfg.INPUT.MOSAIC.SHARE * size), cfg.MODEL.SELF_TRAINING.ENABLED
+        if any(count % (world * cfg.SOLVER.ACCUMULATE) for count in (size, mosaics * apart)):
+            each = ", and its share of mosaics," * apart
             raise UserError(
-                f"SOLVER.IMS_PER_BATCH {size} must be a multiple of the number of processes "
-                f"({world}) times SOLVER.ACCUMULATE ({cfg.SOLVER.ACCUMULATE})."
+                f"SOLVER.IMS_PER_BATCH {size}{each} must be a multiple of the number of "
+                f"processes ({world}) times SOLVER.ACCUMULATE ({cfg.SOLVER.ACCUMULATE})."
             )
         with_masks = cfg.MODEL.MASK_ON and "mask" in cfg.MODEL.LOSSES
         mapper = Mapper(
@@ -112,7 +120,6 @@ class RunData:
         sides: Any = cfg.INPUT.MIN_SIZE_TRAIN
         if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range":
             sides = range(min(sides), max(sides) + 1)
-        mosaics = round(cfg.INPUT.MOSAIC.SHARE * size)
         sources = [(self._scenes, size - mosaics), (self._mosaics, mosaics)]
         streams = [
             Stream(
@@ -127,13 +134,20 @@ class RunData:
             if count
         ]
         rank, parts = comm.get_rank(), cfg.SOLVER.ACCUMULATE
-        return TrainingBatches(streams, size_divisibility, rank, world, parts)
+        return TrainingBatches(streams, size_divisibility, rank, world, parts, apart)
 
     def _scenes(self, cfg: CfgNode, mapper: Mapper) -> Source:
         datasets, loader = self.train(cfg), cfg.DATALOADER
-        if not any(trainable(data.store).any() for data in datasets):
-            raise UserError(f"DATASETS.TRAIN has no objects: {some(cfg.DATASETS.TRAIN)}.")
-        scenes = Scenes(datasets, self.classes.names, mapper, loader.FILTER_EMPTY_ANNOTATIONS)
+        labels, groups = object_labels(datasets, self.classes.names), cfg.DATASETS.TRAIN_GROUPS
+        labels[~np.isin(self.classes.frequencies, list(groups))[labels]] = -1
+        if cfg.DATASETS.TRAIN_SHOTS:
+            labels[
+                ~few_shot(labels, cfg.DATASETS.TRAIN_SHOTS, np.random.default_rng(cfg.SEED))
+            ] = -1
+        if not (labels >= 0).any():
+            within = f" in DATASETS.TRAIN_GROUPS {groups}" * (len(groups) < 3)
+            raise UserError(f"DATASETS.TRAIN has no objects{within}: {some(cfg.DATASETS.TRAIN)}.")
+        scenes = Scenes(datasets, labels, mapper, loader.FILTER_EMPTY_ANNOTATIONS)
         if loader.SAMPLER_TRAIN == "ClassFirst":
             scenes.factors = class_first_factors(*scenes.objects(), len(scenes))
         elif loader.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
@@ -150,6 +164,9 @@ class RunData:
 
     def _mosaics(self, cfg: CfgNode, mapper: Mapper) -> Source:
         mosaic = cfg.INPUT.MOSAIC
-        boxes = fixed_boxes(mosaic.CROP)[: 1 if mosaic.BOXES == "whole" else None]
-        tiles = FixedTiles(self.object_centric(cfg), boxes)
+        tiles: Tiles
+        if mosaic.BOXES.endswith(".json"):
+            tiles = LabelledTiles(self._open(mosaic.BOXES, ""), self.classes.names)
+        else:  # before a stage has made its pseudo-labels, fixed boxes stand in for its checks
+            tiles = FixedTiles(self.object_centric(cfg), fixed_boxes(mosaic.BOXES, mosaic.CROP))
         return Mosaics(tiles, mosaic.GRID, mosaic.SAME_CLASS, mapper)

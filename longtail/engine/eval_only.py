@@ -1,34 +1,39 @@
 """Evaluating finished weights, with no training."""
 
 import logging
+import os
 from contextlib import ExitStack
 from pathlib import Path
 
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
+from longtail import run_folder
 from longtail.classes import Classes
-from longtail.config import stages_of
+from longtail.config import as_dict, stages_of
 from longtail.console import logging_to
-from longtail.data.datasets import Dataset, count_classes, load_dataset
-from longtail.engine import folder as run_folder
+from longtail.data.datasets import Dataset, count_classes, open_annotations
 from longtail.engine.data import check_test_set, open_dataset
 from longtail.engine.device import choose_device
-from longtail.engine.models import adopt_settings, build_model
+from longtail.engine.models import adopt_settings, load_model
 from longtail.engine.resume import latest_checkpoint
 from longtail.engine.testing import evaluate
 from longtail.errors import UserError
 from longtail.modeling.weight_files import Weights, from_checkpoint, read_weights
-from longtail.modeling.weights import load_weights
 
 logger = logging.getLogger(__name__)
 
 
-def eval_only(cfg: CfgNode, resume: bool = False) -> None:
-    """Evaluates MODEL.WEIGHTS, or with `resume` the newest checkpoint in OUTPUT_DIR."""
+def eval_only(cfg: CfgNode, resume: bool = False) -> Path:
+    """Evaluates MODEL.WEIGHTS, or with `resume` the newest checkpoint in OUTPUT_DIR.
+
+    Returns where the results are: OUTPUT_DIR, or its sub-folder eval if it holds a training run.
+    """
     cfg, folder = cfg.clone(), Path(cfg.OUTPUT_DIR).expanduser()
     weights = _weights(cfg, folder, resume)
     adopt_settings(cfg, weights)
+    if weights.config and not weights.config["MODEL"]["MASK_ON"]:
+        cfg.MODEL.MASK_ON = False  # as a run does when its data has no masks
     stages = dict(stages_of(cfg))
     cfg = stages.get(weights.stage) or list(stages.values())[-1]
     if not cfg.DATASETS.TEST:
@@ -44,12 +49,13 @@ def eval_only(cfg: CfgNode, resume: bool = False) -> None:
         classes = weights.classes or _classes_of_data(cfg, datasets[0])
         for dataset in datasets:
             check_test_set(dataset, classes)
-        model = build_model(cfg, classes, choose_device(cfg))
-        load_weights(model, weights, classes, exactly=True)
+        model = load_model(cfg, weights, classes, choose_device(cfg))
         results = evaluate(model, cfg, datasets, classes, folder)
         if comm.is_main_process():
+            run_folder.Description(as_dict(cfg), classes, os.getcwd(), trained=False).write(folder)
             run_folder.write_results(folder, results)
             logger.info(f"The results are in {folder / run_folder.RESULTS}.")
+    return folder
 
 
 def _weights(cfg: CfgNode, folder: Path, resume: bool) -> Weights:
@@ -68,9 +74,8 @@ def _weights(cfg: CfgNode, folder: Path, resume: bool) -> Weights:
 def _classes_of_data(cfg: CfgNode, test: Dataset) -> Classes:
     """For detectron2's checkpoints, which do not name their classes."""
     try:
-        root = cfg.DATASETS.IMAGE_ROOT
-        if stores := [load_dataset(name, root).store for name in cfg.DATASETS.TRAIN]:
+        if stores := [open_annotations(name)[0] for name in cfg.DATASETS.TRAIN]:
             return count_classes(stores)
     except UserError as error:
         logger.info(f"Taking the classes from {test.name}, as DATASETS.TRAIN is absent: {error}")
-    return Classes.uncounted([category.name for category in test.store.categories])
+    return Classes.uncounted(test.store.categories)

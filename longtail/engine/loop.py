@@ -43,7 +43,6 @@ def train_stage(
     with deferring_signals() as stop, closing(loader):
         for step, data in zip(steps, loader, strict=True):
             broken.add(data.broken)
-            torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
             seed_torch(cfg.SEED, stage_number, step, comm.get_rank())
             metrics.add(train_step(data.parts, step))
 

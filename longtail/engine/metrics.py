@@ -7,22 +7,54 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
-import torch.distributed as dist
 from detectron2.utils import comm
 from torch import Tensor
 
+from longtail.classes import FREQUENCY_GROUPS, Classes
 from longtail.console import SECONDS_BETWEEN_LINES, duration
 from longtail.errors import UserError
 from longtail.files import atomic_write
+from longtail.modeling import LongTailRCNN
+from longtail.modeling.classification.base import summed_over_processes
 
 logger = logging.getLogger(__name__)
+
+
+class BoxLossTally:
+    """The box losses by frequency group, from the tallies that the step keeps on the device."""
+
+    def __init__(self, model: LongTailRCNN, classes: Classes) -> None:
+        losses = {"rpn_loc": model.proposal_generator, "box_reg": model.roi_heads.last_predictor}
+        self.tallies = {name: owner.box_loss.tally for name, owner in losses.items()}
+        self.groups = np.array(classes.frequencies)
+
+    def take(self) -> dict[str, float]:
+        """The mean loss of a positive box since the last call, over all processes."""
+        sums = summed_over_processes(torch.stack(list(self.tallies.values()))).cpu().numpy()
+        means = {}
+        for (name, tally), by_class in zip(self.tallies.items(), sums, strict=True):
+            tally.zero_()
+            for group, title in FREQUENCY_GROUPS.items():
+                total, count = by_class[self.groups == group].sum(0).tolist()
+                if count:
+                    means |= {f"{name}/{title}": total / count, f"{name}_boxes/{title}": count}
+        return means
 
 
 class MetricsWriter:
     """Sums the losses on the device, and reads them only when they are written."""
 
-    def __init__(self, folder: Path, first_step: int, length: int, steps_after: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        first_step: int,
+        length: int,
+        steps_after: int,
+        tally: BoxLossTally | None = None,
+    ) -> None:
+        self.tally = tally
         self.name, self.path = folder.name, folder / "metrics.json"
         self.length, self.steps_after = length, steps_after
         self._sums: Tensor | None = None
@@ -52,9 +84,7 @@ class MetricsWriter:
         """Records the mean since the last call, over all processes, as that of `step`."""
         if self._sums is None:
             return
-        if comm.get_world_size() > 1:
-            dist.all_reduce(self._sums)
-        means = (self._sums / (self._count * comm.get_world_size())).tolist()
+        means = (summed_over_processes(self._sums) / (self._count * comm.get_world_size())).tolist()
         losses = dict(zip(self._names, means, strict=True))
         total, now = sum(means), time.monotonic()
         if not math.isfinite(total):
@@ -65,7 +95,8 @@ class MetricsWriter:
         pace = (now - self._since) / self._count
         self._pace = 0.7 * self._pace + 0.3 * pace if self._pace else pace
         self._sums, self._count, self._since = None, 0, now
-        self.write(step, {"total_loss": total, **losses, "lr": rate, "time": pace})
+        by_group = self.tally.take() if self.tally else {}
+        self.write(step, {"total_loss": total, **losses, "lr": rate, "time": pace, **by_group})
 
         left = self.length - step - 1
         if now - self._logged >= SECONDS_BETWEEN_LINES or not left:

@@ -1,17 +1,17 @@
 """The model that a config asks for, and the settings that its weights bring with them."""
 
-import logging
-
 import torch
 from detectron2.config import CfgNode
 
 from longtail.classes import Classes
-from longtail.config import as_dict, flatten, get_cfg, set_key
-from longtail.errors import UserError, suggestion
-from longtail.modeling import CLASSIFICATION_LOSS_REGISTRY, LongTailRCNN
+from longtail.config import as_dict, flatten, from_dict, get_cfg, set_key, stages_of
+from longtail.config.validation import ARCHITECTURE
+from longtail.errors import UserError, some
+from longtail.modeling import LongTailRCNN
 from longtail.modeling.weight_files import Weights
+from longtail.modeling.weights import load_weights
 
-logger = logging.getLogger(__name__)
+_SCORING = ("CLS_LOSS.NAME", "COSINE_SCALE", "BAGS.BIN_EDGES")
 
 
 def adopt_settings(cfg: CfgNode, weights: Weights) -> None:
@@ -33,8 +33,32 @@ def build_model(cfg: CfgNode, classes: Classes, device: torch.device) -> LongTai
             f"MODEL.ROI_HEADS.NUM_CLASSES is {stated}, and there are {len(classes)} classes. "
             "Set it to 0 to take the number from the data."
         )
-    loss, known = cfg.MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME, dict(CLASSIFICATION_LOSS_REGISTRY)
-    if loss not in known:
-        hint = suggestion(loss, known) or f" It may be {', '.join(known)}."
-        raise UserError(f"MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME cannot be {loss}.{hint}")
-    return LongTailRCNN(cfg, classes).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = LongTailRCNN(cfg, classes)
+    for key in ("TRAINABLE", "RESET"):
+        for part in cfg.MODEL[key]:
+            if not any(part in name for name, _ in model.named_parameters()):
+                raise UserError(f"MODEL.{key} has {part!r}, which is in no parameter's name.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("No parameter is both in MODEL.TRAINABLE and trained by MODEL.LOSSES.")
+    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def load_model(
+    cfg: CfgNode, weights: Weights, classes: Classes, device: torch.device
+) -> LongTailRCNN:
+    """A model for inference that computes just what the weights did when they were saved."""
+    if weights.config:
+        then, now = flatten(dict(stages_of(from_dict(weights.config)))[weights.stage]), flatten(cfg)
+        changed = [
+            f"{key} {as_dict(value)}"
+            for key, value in then.items()
+            if now[key] != value and (key.startswith(ARCHITECTURE) or key.endswith(_SCORING))
+        ]
+        if changed:
+            raise UserError(
+                f"MODEL.WEIGHTS {weights.source} does not fit this config: it was trained with "
+                f"{some(changed)}. Its run's config.yaml fits it."
+            )
+    model = build_model(cfg, classes, device)
+    load_weights(model, weights, classes, exactly=True)
+    return model.eval()

@@ -63,6 +63,7 @@ class Optimizer:
             weight_decay_norm=solver.WEIGHT_DECAY_NORM,
             bias_lr_factor=solver.BIAS_LR_FACTOR,
             weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
+            overrides={"relative_position_bias_table": {"weight_decay": 0.0}},  # as Swin trains
         )
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         common = {"lr": solver.BASE_LR, "weight_decay": solver.WEIGHT_DECAY, "fused": True}

@@ -6,9 +6,8 @@ from detectron2.config import CfgNode
 
 from longtail.config import flatten, from_dict, stages_of
 from longtail.engine.checkpoints import Checkpoint, StageCheckpoints
-from longtail.engine.folder import holds_a_run
-from longtail.engine.optimizer import Schedule
 from longtail.errors import UserError
+from longtail.run_folder import holds_a_run
 
 # Keys that change how a run is computed, watched or tested, and not what it learns.
 _FREE = (
@@ -77,8 +76,5 @@ def check_continues(cfg: CfgNode, checkpoint: Checkpoint) -> None:
 
 
 def _same_so_far(old: CfgNode, new: CfgNode, step: int) -> bool:
-    past = [
-        [decay for decay in Schedule.from_config(cfg.SOLVER).decay_steps if decay < step]
-        for cfg in (old, new)
-    ]
+    past = [[decay for decay in cfg.SOLVER.STEPS if decay < step] for cfg in (old, new)]
     return past[0] == past[1] and step <= new.SOLVER.MAX_ITER

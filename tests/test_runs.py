@@ -1,0 +1,348 @@
+"""Whole runs through the command line: what they leave, how they resume, and how they fail."""
+
+import errno
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import (
+    assert_same_weights,
+    read_json,
+    run_smoke,
+    smoke_arguments,
+    weights_of,
+    write_json,
+)
+
+from longtail.cli import main
+from longtail.config import load_config
+from longtail.engine.step import TrainingStep
+from longtail.evaluation.scoring import HEADLINE, Scorer
+from longtail.modeling import LongTailRCNN
+
+pytestmark = pytest.mark.usefixtures("no_report")
+STAGES = ("base", "mosaic", "scenes")
+
+
+@pytest.fixture
+def fails(shapes, capsys):
+    """Runs the smoke recipe, expects one error and no traceback, and returns the message."""
+
+    def run(output, settings=None, *flags):
+        with pytest.raises(SystemExit, match=r"^1$"):
+            run_smoke(shapes, output, settings, *flags)
+        return capsys.readouterr().err.partition("Error: ")[2]
+
+    return run
+
+
+@pytest.fixture
+def copied(smoke_run, tmp_path):
+    return shutil.copytree(smoke_run, tmp_path / "run")
+
+
+class Killed(BaseException):
+    pass
+
+
+def run_until(steps, monkeypatch, *arguments):
+    take, taken = TrainingStep.__call__, iter(range(steps))
+
+    def step(*args):
+        if next(taken, None) is None:
+            raise Killed
+        return take(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(TrainingStep, "__call__", step)
+        run_smoke(*arguments)
+
+
+def records(folder):
+    return [json.loads(line) for line in (folder / "metrics.json").read_text().splitlines()]
+
+
+def test_what_a_run_leaves(smoke_run, shapes, capsys):
+    results = read_json(smoke_run / "results.json")[str(shapes / "val.json")]
+    assert all(set(HEADLINE) <= set(results[kind]) for kind in ("bbox", "segm"))
+    assert "left: stage" in (smoke_run / "log.txt").read_text()
+    assert list(load_config(str(smoke_run / "config.yaml")).STAGES) == list(STAGES)
+    for stage in STAGES:
+        assert sorted(p.name for p in (smoke_run / stage).glob("*.pth")) == [
+            "model_0000004.pth",
+            "model_final.pth",
+        ]
+        assert any((smoke_run / stage).glob("events.out.tfevents*"))
+        assert ("loss_mask" in records(smoke_run / stage)[0]) == (stage != "mosaic")
+    checkpoint = torch.load(smoke_run / "model_final.pth", weights_only=True)
+    assert (
+        checkpoint["longtail_format"] == 1
+        and checkpoint["classes"]["categories"][0]["name"] == "red disc"
+    )
+    main(
+        [
+            "score",
+            str(shapes / "val.json"),
+            str(smoke_run / "scenes" / "predictions_val.json"),
+            "--json",
+            "--train",
+            str(shapes / "train.json"),
+        ]
+    )
+    assert json.loads(capsys.readouterr().out) == results
+
+
+@pytest.mark.parametrize("steps", [1, 3, 6, 9, 17])
+def test_resuming_in_any_stage_gives_the_unbroken_runs_weights(
+    steps, shapes, smoke_run, tmp_path, monkeypatch
+):
+    run_until(steps, monkeypatch, shapes, tmp_path)
+    run_smoke(shapes, tmp_path, {"DATALOADER.NUM_WORKERS": steps % 3}, "--resume")
+    assert_same_weights(tmp_path, smoke_run)
+    assert read_json(tmp_path / "results.json") == read_json(smoke_run / "results.json")
+    for stage in STAGES:
+        iterations = [r["iteration"] for r in records(tmp_path / stage) if "total_loss" in r]
+        assert iterations == sorted(set(iterations))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {
+            "MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME": "EQLv2",
+            "SOLVER.OPTIMIZER": "AdamW",
+            "MODEL.RESNETS.NORM": "BN",
+        },
+        {
+            "STAGES.mosaic": "{INPUT.MOSAIC: {SHARE: 0.5, BOXES: detector}, MODEL.SELF_TRAINING.ENABLED: on, MODEL.RESET: cls_score}",
+            "PSEUDO_LABELS.THRESHOLD": 0,
+        },
+    ],
+    ids=["stateful", "self-training"],
+)
+def test_resuming_restores_all_state(settings, shapes, tmp_path, monkeypatch):
+    run_until(9, monkeypatch, shapes, tmp_path / "broken", settings | {"SEED": -1})
+    run_smoke(shapes, tmp_path / "broken", settings | {"SEED": -1}, "--resume")
+    seed = load_config(str(tmp_path / "broken" / "config.yaml")).SEED
+    assert_same_weights(
+        run_smoke(shapes, tmp_path / "whole", settings | {"SEED": seed}), tmp_path / "broken"
+    )
+
+
+def test_a_used_folder_is_refused_and_left_alone(copied, smoke_run, fails):
+    assert "--resume" in fails(copied)
+    assert (copied / "log.txt").read_text() == (smoke_run / "log.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("SOLVER.BASE_LR", 0.5),
+        ("STAGES.base.SOLVER.MAX_ITER", 8),
+        ("STAGES.scenes.SOLVER.STEPS", 3),
+        ("SEED", 2),
+    ],
+)
+def test_a_changed_config_is_refused_by_name(key, value, copied, fails):
+    assert ".".join(key.split(".")[-2:]) in fails(copied, {key: value}, "--resume")
+
+
+def test_a_finished_run_takes_a_longer_schedule_and_another_stage(copied, shapes, tmp_path):
+    settings = {"STAGES.scenes.SOLVER.MAX_ITER": 9, "STAGES.more": "{SOLVER.MAX_ITER: 1}"}
+    run_smoke(shapes, copied, settings, "--resume")
+    assert_same_weights(copied, run_smoke(shapes, tmp_path / "whole", settings))
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_a_corrupt_last_checkpoint_falls_back_and_says_so(damage, copied, smoke_run, shapes):
+    path = copied / "scenes" / "model_final.pth"
+    data, middle = path.read_bytes(), path.stat().st_size // 2
+    path.write_bytes(
+        data[:middle] + (b"" if damage == "cut" else bytes(2000) + data[middle + 2000 :])
+    )
+    run_smoke(shapes, copied, None, "--resume")
+    assert "Going back" in (copied / "log.txt").read_text()
+    assert_same_weights(copied / "scenes", smoke_run)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(shapes, smoke_run, tmp_path, monkeypatch, fails):
+    save = torch.save
+
+    def fill_up(content, file):
+        if content["step"] == 4:
+            file.write(b"half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(content, file)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", fill_up)
+        assert "No space left" in fails(tmp_path)
+    assert [path.name for path in (tmp_path / "base").glob("*model*")] == ["model_0000002.pth"]
+    assert_same_weights(run_smoke(shapes, tmp_path, None, "--resume"), smoke_run)
+
+
+@pytest.mark.parametrize("period", [1, 2])
+def test_a_diverged_run_saves_nothing_that_is_not_finite(period, tmp_path, fails):
+    settings = {"STAGES.mosaic.SOLVER.BASE_LR": 1e39, "SOLVER.CHECKPOINT_PERIOD": period}
+    assert "diverged" in fails(tmp_path, settings)
+    for path in tmp_path.glob("*/*.pth"):
+        assert all(value.isfinite().all() for value in weights_of(path).values())
+
+
+def test_a_failure_in_scoring_costs_neither_weights_nor_predictions(
+    shapes, smoke_run, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(Scorer, "__call__", None)
+        run_smoke(shapes, tmp_path)
+    assert read_json(tmp_path / "base" / "predictions_val.json") == read_json(
+        smoke_run / "base" / "predictions_val.json"
+    )
+    run_smoke(shapes, tmp_path, None, "--resume")
+    assert read_json(tmp_path / "base" / "results.json") == read_json(
+        smoke_run / "base" / "results.json"
+    )
+
+
+@pytest.mark.parametrize("by_resume", [False, True])
+def test_eval_only_repeats_the_numbers_and_leaves_the_records(by_resume, copied, shapes):
+    before = {path: path.read_bytes() for path in copied.rglob("*") if path.is_file()}
+    settings = {"TEST.IMS_PER_BATCH": 16} | (
+        {} if by_resume else {"MODEL.WEIGHTS": copied / "model_final.pth"}
+    )
+    run_smoke(shapes, copied, settings, "--eval-only", *["--resume"] * by_resume)
+    assert read_json(copied / "eval" / "predictions_val.json") == read_json(
+        copied / "scenes" / "predictions_val.json"
+    )
+    assert read_json(copied / "eval" / "results.json") == read_json(copied / "results.json")
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"MODEL.WEIGHTS": ""}, "needs a trained detector"),
+        ({"MODEL.WEIGHTS": "gone.pth"}, "gone.pth does not exist"),
+        ({"MODEL.ROI_BOX_HEAD.FC_DIM": 8}, "FC_DIM 32"),
+        ({"MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME": "ECM"}, "CLS_LOSS.NAME CrossEntropy"),
+        ({"MODEL.ANCHOR_GENERATOR.SIZES": "[[9]]"}, "ANCHOR_GENERATOR.SIZES"),
+    ],
+)
+def test_eval_only_refuses_missing_or_mismatched_weights(
+    settings, message, smoke_run, tmp_path, fails
+):
+    assert message in fails(
+        tmp_path, {"MODEL.WEIGHTS": smoke_run / "model_final.pth"} | settings, "--eval-only"
+    )
+    assert not (tmp_path / "results.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"DATASETS.TRAIN": "()"}, "DATASETS.TRAIN is empty"),
+        ({"DATASETS.TRAIN": "lvis_v1_trian"}, "Did you mean lvis_v1_train"),
+        ({"DATASETS.TEST": "gone.json"}, "gone.json"),
+        ({"DATASETS.IMAGE_ROOT": "nowhere"}, "not in nowhere"),
+        ({"DATASETS.OBJECT_CENTRIC": ""}, "DATASETS.OBJECT_CENTRIC"),
+        ({"MODEL.DEVICE": "cuda:99"}, "MODEL.DEVICE"),
+        ({"MODEL.ROI_HEADS.NUM_CLASSES": 80}, "there are 12 classes"),
+        ({"STAGES.scenes.MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME": "seesaw"}, "Did you mean Seesaw"),
+        ({"STAGES.scenes.MODEL.TRAINABLE": "clas_score"}, "MODEL.TRAINABLE"),
+        ({"STAGES.scenes.SOLVER.ACCUMULATE": 3}, "SOLVER.ACCUMULATE"),
+    ],
+)
+def test_bad_input_is_named_before_any_training(settings, message, tmp_path, fails):
+    assert message in fails(tmp_path, settings) and not (tmp_path / "base").exists()
+
+
+def test_running_out_of_memory_names_the_key(tmp_path, monkeypatch, fails):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(LongTailRCNN, "losses", run_out)
+    assert "SOLVER.ACCUMULATE" in fails(tmp_path)
+
+
+def test_broken_pictures(shapes, tmp_path, fails):
+    images = shutil.copytree(shapes / "images", tmp_path / "images")
+    settings = {
+        "DATASETS.IMAGE_ROOT": images,
+        "STAGES": "{}",
+        "SOLVER.IMS_PER_BATCH": 16,
+        "DATALOADER.SAMPLER_TRAIN": "TrainingSampler",
+    }
+    used = sorted({a["image_id"] for a in read_json(shapes / "train.json")["annotations"]})
+    for number, name in enumerate(
+        [f"train_{used[0]:05d}.jpg", f"train_{used[1]:05d}.jpg", "val_00002.jpg"]
+    ):
+        (images / name).write_bytes((images / name).read_bytes()[:900])
+        run = tmp_path / str(number)
+        if number == 0:
+            assert (run_smoke(shapes, run, settings) / "log.txt").read_text().count(name) == 1
+        else:
+            assert ("MAX_BROKEN_SHARE" if number == 1 else name) in fails(run, settings)
+
+
+def test_box_only_data_trains_with_the_masks_that_others_have(shapes, tmp_path, fails):
+    file = read_json(shapes / "train.json")
+    file["annotations"] = [a | {"segmentation": None} for a in file["annotations"]]
+    boxes = write_json(tmp_path / "boxes.json", file)
+    run = run_smoke(
+        shapes, tmp_path / "both", {"DATASETS.TRAIN": f"[{boxes}, {shapes / 'train.json'}]"}
+    )
+    assert "segm" in read_json(run / "results.json")[str(shapes / "val.json")]
+    run = run_smoke(shapes, tmp_path / "boxes", {"DATASETS.TRAIN": boxes})
+    assert list(read_json(run / "results.json")[str(shapes / "val.json")]) == ["bbox"]
+    assert_same_weights(run, run_smoke(shapes, run, {"DATASETS.TRAIN": boxes}, "--resume"))
+    run_smoke(shapes, run, {"DATASETS.TRAIN": boxes}, "--resume", "--eval-only")
+    assert read_json(run / "eval" / "results.json") == read_json(run / "results.json")
+
+
+def test_evaluating_during_a_stage_changes_no_weight(shapes, smoke_run, tmp_path):
+    assert_same_weights(run_smoke(shapes, tmp_path, {"TEST.EVAL_PERIOD": 3}), smoke_run)
+    assert [r["iteration"] for r in records(tmp_path / "base") if "bbox/AP" in r] == [2, 5]
+
+
+def test_a_recipe_can_come_without_its_flag_and_flags_after_keys(shapes, tmp_path):
+    main(["train", *smoke_arguments(shapes, tmp_path)[1:], "--resume", "STAGES", "{}"])
+    assert (tmp_path / "train" / "model_final.pth").exists()
+
+
+def test_the_lvis_recipe_takes_its_classes_from_the_data(lvis100, tmp_path):
+    file = lvis100 / "lvis_val_with_images.json"
+    main(
+        [
+            "train",
+            "lvis_v1/r50_cab",
+            *map(
+                str,
+                [
+                    "DATASETS.TRAIN",
+                    file,
+                    "DATASETS.TEST",
+                    "()",
+                    "DATASETS.IMAGE_ROOT",
+                    lvis100,
+                    "OUTPUT_DIR",
+                    tmp_path,
+                    "MODEL.WEIGHTS",
+                    "",
+                    "MODEL.PIXEL_STD",
+                    [999] * 3,
+                    "INPUT.MIN_SIZE_TRAIN",
+                    64,
+                    "SOLVER.IMS_PER_BATCH",
+                    1,
+                    "SOLVER.MAX_ITER",
+                    1,
+                    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE",
+                    8,
+                    "DATALOADER.NUM_WORKERS",
+                    0,
+                ],
+            ),
+        ]
+    )
+    assert len(weights_of(tmp_path)["roi_heads.box_predictor.cls_score.bias"]) == 1231
