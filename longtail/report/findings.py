@@ -1,0 +1,74 @@
+"""A few sentences on where a run loses its AP, and what addresses that."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from longtail.classes import FREQUENCY_GROUPS
+from longtail.evaluation.errors import Verdict
+from longtail.report.diagnostics import verdict_shares
+from longtail.report.saved_run import Analysis, SavedRun
+
+_NOTHING_LEARNED = 1.0  # AP50
+
+
+def findings(run: SavedRun, analysis: Analysis | None) -> Iterator[str]:
+    if not run.last:
+        yield "No stage has been evaluated, so this page has only the training records."
+        return
+    box = run.scores["bbox"]
+    if (box["AP50"] or 0) < _NOTHING_LEARNED:
+        yield f"Box AP50 is {box['AP50'] or 0:.1f}: the model has learned next to nothing yet. Train for longer."
+        return
+    by_group = {
+        title: ap for key, title in FREQUENCY_GROUPS.items() if (ap := box[f"AP{key}"]) is not None
+    }
+    worst = min(by_group, key=by_group.__getitem__, default="all")
+    if len(by_group) > 1:
+        best = max(by_group, key=by_group.__getitem__)
+        yield (
+            f"Box AP is {box['AP']:.1f}. It is lowest on {worst} classes, at {by_group[worst]:.1f} "
+            f"against {by_group[best]:.1f} on {best} ones."
+        )
+    else:
+        yield f"Box AP is {box['AP']:.1f}."
+    yield from _change_by_stage(run)
+    shares = verdict_shares(analysis, of_objects=True).get(worst) if analysis else None
+    if shares is not None:
+        kinds = (Verdict.WRONG_CLASS, Verdict.LOOSE_BOX, Verdict.MISSED)
+        wrong, loose, missed = (shares[kind] for kind in kinds)
+        yield (
+            f"Of the objects of {worst} classes, {shares[Verdict.CORRECT]:.0f}% are found, "
+            f"{wrong:.0f}% are taken for another class, {loose:.0f}% get a loose box and "
+            f"{missed:.0f}% are missed."
+        )
+        if shares[Verdict.CORRECT] < 95:
+            yield _remedy(run, max(kinds, key=shares.__getitem__))
+
+
+def _change_by_stage(run: SavedRun) -> Iterator[str]:
+    stages = [(name, next(iter(own.values()))["bbox"]) for name, own in run.results.items()]
+    for (first, before), (last, after) in pairwise(stages[:: max(len(stages) - 1, 1)]):
+        changes = [
+            f"{title} by {after[key] - before[key]:+.1f}"  # type: ignore[operator]
+            for key, title in (("AP", "box AP"), ("APr", "rare box AP"))
+            if None not in (after[key], before[key])
+        ]
+        yield f"From the stage {first} to the stage {last}, training moved {' and '.join(changes)}."
+
+
+def _remedy(run: SavedRun, verdict: Verdict) -> str:
+    head = run.stages[-1].cfg.MODEL.ROI_BOX_HEAD
+    if verdict == Verdict.WRONG_CLASS:
+        untried = ["parts/mosaicos"] * (run.mosaic_config is None)
+        untried += ["parts/seesaw"] * (head.CLS_LOSS.NAME == "CrossEntropy")
+        if untried:
+            return (
+                f"Most is lost in classifying. Add {' or '.join(untried)} to the config's _BASE_."
+            )
+        return "Most is lost in classifying. Try TEST.NORCAL_GAMMA 0.6, or more object-centric pictures."
+    if verdict == Verdict.LOOSE_BOX:
+        sharing = head.SHARING
+        if not (sharing.ALPHA or sharing.GROUP_BY or sharing.MERGE or head.CLS_AGNOSTIC_BBOX_REG):
+            return "Most is lost to loose boxes. Add parts/cab to the config's _BASE_."
+        return "Most is lost to loose boxes, with regressors already shared. Try parts/cascade."
+    return "Most is lost to objects that get no confident box. Try a longer schedule, or larger images."

@@ -1,0 +1,106 @@
+"""Pictures for the report: the worst mistakes in the rarest classes, and sample mosaics."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from longtail.classes import FREQUENCY_GROUPS
+from longtail.data.datasets import find_pictures, load_dataset
+from longtail.data.images import Picture
+from longtail.data.mosaic import FixedTiles, LabelledTiles, fixed_boxes
+from longtail.data.mosaic_files import mosaic_stream, previews
+from longtail.data.object_centric import ObjectCentric
+from longtail.data.sources import Tiles
+from longtail.drawing import Colour, draw
+from longtail.errors import UserError
+from longtail.evaluation.errors import Verdict
+from longtail.names import FIXED_BOXES
+from longtail.report.saved_run import Analysis, SavedRun
+
+_COUNT, _SIDE = 10, 280
+_TRUTH, _ALARM = (90, 220, 90), (80, 70, 240)
+
+
+class Photo(NamedTuple):
+    caption: str
+    jpeg: bytes
+
+
+def mistakes(analysis: Analysis) -> dict[str, list[Photo]]:
+    """The largest objects that were not found, and the most confident false alarms, one a class."""
+    store, errors, found = analysis.store, analysis.errors, analysis.detections
+    paths, missing = find_pictures(store, analysis.image_root)
+    if missing:
+        raise UserError(f"{len(missing):,} test pictures are not in {analysis.image_root}.")
+    present = set(analysis.groups[store.category])
+    group = next((key for key in FREQUENCY_GROUPS if key in present), "")
+    names, in_group = [category.name for category in store.categories], analysis.groups == group
+
+    def photo(image: int, box: np.ndarray, colour: Colour, caption: str) -> Photo:
+        height, width = store.sizes[image].tolist()
+        picture = Picture.open(os.fsdecode(paths[image]), (height, width) if height else None)
+        return Photo(caption, _jpeg(_close_up(picture.pixels(), box, colour)))
+
+    misses, alarms = [], []
+    lost = np.flatnonzero((errors.objects > Verdict.CORRECT) & in_group[store.category])
+    for index in _worst(lost, store.areas[lost], store.category[lost]):
+        verdict = Verdict(errors.objects[index])
+        why = (
+            f"taken for {names[errors.taken_for[index]]}"
+            if verdict == Verdict.WRONG_CLASS
+            else verdict
+        )
+        caption = f"{names[store.category[index]]}: {why}"
+        misses.append(photo(store.object_images[index], store.boxes[index], _TRUTH, caption))
+
+    assert found.scores is not None
+    scores, category = found.scores[errors.confident], found.category[errors.confident]
+    false = np.flatnonzero((errors.detections > Verdict.CORRECT) & in_group[category])
+    for index in _worst(false, scores[false], category[false]):
+        row = errors.confident[index]
+        caption = (
+            f"{names[category[index]]} {scores[index]:.2f}: {Verdict(errors.detections[index])}"
+        )
+        alarms.append(photo(found.image[row], found.boxes[row], _ALARM, caption))
+    where = f" in {FREQUENCY_GROUPS[group]} classes" if group else ""
+    return {f"Largest misses{where}": misses, f"Most confident false alarms{where}": alarms}
+
+
+def _worst(rows: np.ndarray, badness: np.ndarray, category: np.ndarray) -> np.ndarray:
+    order = np.argsort(-badness, kind="stable")
+    return rows[order[np.sort(np.unique(category[order], return_index=True)[1])[:_COUNT]]]
+
+
+def _close_up(picture: np.ndarray, box: np.ndarray, colour: Colour) -> np.ndarray:
+    """A square round `box`, which is x, y, width, height."""
+    scale = _SIDE / min(max(1.5 * box[2:].max(), 48), 1.04 * max(picture.shape))
+    shift = _SIDE / 2 - scale * (box[:2] + box[2:] / 2)
+    slack = _SIDE - scale * np.array(picture.shape[1::-1])
+    shift = np.where(slack > 0, slack / 2, shift.clip(np.minimum(slack, 0), 0))
+    move = np.column_stack([scale * np.eye(2), shift])
+    square = cv2.warpAffine(picture, move, (_SIDE, _SIDE), borderValue=(245, 243, 242))
+    corners = np.concatenate([box[:2], box[:2] + box[2:].clip(0)]) * scale + np.tile(shift, 2)
+    return draw(square, corners[None], [colour])
+
+
+def sample_mosaics(run: SavedRun, pictures: ObjectCentric | None) -> Iterator[Photo]:
+    """As the first stage with mosaics makes them."""
+    name, cfg = next(stage for stage in run.stages if stage.cfg.INPUT.MOSAIC.SHARE)
+    mosaic = cfg.INPUT.MOSAIC
+    tiles: Tiles
+    if mosaic.BOXES in FIXED_BOXES and pictures:
+        tiles = FixedTiles(pictures, fixed_boxes(mosaic.BOXES, mosaic.CROP))
+    else:
+        own = str(run.folder / name / "pseudo_labels.json")
+        tiles = LabelledTiles(
+            load_dataset(mosaic.BOXES if mosaic.BOXES.endswith(".json") else own), run.classes.names
+        )
+    stream = mosaic_stream(tiles, mosaic.GRID, mosaic.SAME_CLASS, 0, 0)
+    return (Photo("", _jpeg(picture)) for picture in previews(stream, run.classes.names, 5, 360))
+
+
+def _jpeg(picture: np.ndarray) -> bytes:
+    return cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()

@@ -1,0 +1,108 @@
+"""What a run left in its folder, and the analyses made of it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from detectron2.config import CfgNode
+
+from longtail import run_folder
+from longtail.classes import Classes
+from longtail.config import Stage, from_dict, stages_of
+from longtail.data.datasets import count_classes, open_annotations
+from longtail.data.store import Store
+from longtail.errors import UserError
+from longtail.evaluation.errors import Errors, classify_errors
+from longtail.evaluation.matching import Instances, build_task
+from longtail.evaluation.outcomes import Outcomes
+from longtail.evaluation.protocol import Protocol
+from longtail.evaluation.results import read_results
+from longtail.evaluation.scoring import Scorer, Scores
+
+
+class SavedRun:
+    def __init__(self, folder: Path) -> None:
+        description = run_folder.Description.read(folder)
+        self.folder, self.name = folder.resolve(), folder.resolve().name
+        self.classes, self._start = description.classes, Path(description.working_directory)
+        cfg = from_dict(description.config)
+        self.stages = stages_of(cfg) if description.trained else [Stage("evaluation", cfg)]
+        self._homes = {
+            name: self.folder / (name if description.trained else "") for name, _ in self.stages
+        }
+        found = {name: run_folder.read_results(home) for name, home in self._homes.items()}
+        self.results: dict[str, dict[str, Scores]] = {k: v for k, v in found.items() if v}
+        """By stage and dataset, for the stages that have been evaluated."""
+
+    @property
+    def last(self) -> Stage | None:
+        return next((stage for stage in self.stages[::-1] if stage.name in self.results), None)
+
+    @property
+    def scores(self) -> Scores:
+        """The last evaluated stage's, on its first test set."""
+        return next(iter(self.results[self.last.name].values())) if self.last else {}
+
+    def training_records(self) -> list[tuple[str, int, list[dict[str, float]]]]:
+        """Each stage that has begun: its name, the steps before it, and its metrics.json."""
+        records, before = [], 0
+        for name, cfg in self.stages:
+            path = self._homes[name] / "metrics.json"
+            if path.exists():
+                lines = path.read_text().splitlines(keepends=True)
+                records.append(
+                    (name, before, [json.loads(line) for line in lines if line.endswith("\n")])
+                )
+            before += cfg.SOLVER.MAX_ITER
+        return records
+
+    @contextmanager
+    def where_it_ran(self) -> Iterator[None]:
+        """So that the config's relative paths mean what they did, if that folder is still there."""
+        with chdir(self._start if self._start.is_dir() else Path.cwd()):
+            yield
+
+    def analyse(self, with_masks: bool) -> "Analysis":
+        """Of the last stage on its first test set. Needs the annotations and the predictions."""
+        if not self.last:
+            raise UserError(f"No stage of {self.folder} has been evaluated.")
+        name, cfg = self.last
+        datasets = list(self.results[name])
+        with self.where_it_ran():
+            store, root = open_annotations(datasets[0], cfg.DATASETS.IMAGE_ROOT)
+            root = root.resolve()
+        results = read_results(run_folder.prediction_files(self._homes[name], datasets)[0], store)
+        protocol = Protocol.allowing(store, cfg.TEST.DETECTIONS_PER_IMAGE)
+        rows = protocol.select(store, results)
+        task = build_task(store, results, rows, "bbox", protocol.federated)
+        outcomes = {"bbox": Outcomes.of(task)}
+        if with_masks and "segm" in self.scores:
+            outcomes["segm"] = Outcomes.of(
+                build_task(store, results, rows, "segm", protocol.federated)
+            )
+        errors = classify_errors(store, results, task, outcomes["bbox"])
+        groups = Scorer(store, protocol, self.classes).groups
+        return Analysis(store, root, protocol, groups, task.detections, outcomes, errors)
+
+    @property
+    def mosaic_config(self) -> CfgNode | None:
+        return next((cfg for _, cfg in self.stages if cfg.INPUT.MOSAIC.SHARE), None)
+
+
+@dataclass(frozen=True)
+class Analysis:
+    store: Store
+    image_root: Path
+    protocol: Protocol
+    groups: np.ndarray
+    detections: Instances
+    outcomes: dict[str, Outcomes]
+    errors: Errors
+
+    @property
+    def counted(self) -> Classes:
+        """The test set's own class statistics."""
+        return count_classes([self.store])
