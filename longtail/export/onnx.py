@@ -1,0 +1,184 @@
+"""One ONNX graph from an RGB picture of any size to its detections.
+
+The layers are the model's own. What joins them is restated for one picture, in operators that
+ONNX has, because the batched model's Python loops and integer shapes would be traced as constants.
+"""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+
+from longtail import ops
+from longtail.data.images import SHRINK_BY_AREA
+from longtail.engine.detector import Detector
+from longtail.export.check import Output
+from longtail.modeling import BoxPredictor
+
+FILES = ("model.onnx",)
+
+
+def write(detector: Detector, folder: Path, bgr: np.ndarray) -> None:
+    import onnx
+
+    outputs = ["boxes", "classes", "scores", *["masks"] * detector.cfg.MODEL.MASK_ON]
+    axes = {"image": {0: "height", 1: "width"}} | {name: {0: "detections"} for name in outputs}
+    path, image = folder / "model.onnx", torch.from_numpy(bgr[..., ::-1].copy())
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            _Graph(detector).eval(),
+            (image,),
+            path,
+            input_names=["image"],
+            output_names=outputs,
+            dynamic_axes=axes,
+            opset_version=17,
+            dynamo=False,
+        )
+    model = onnx.load(path)
+    onnx.helper.set_model_props(model, {"classes": json.dumps(detector.class_names)})
+    onnx.save(model, path)
+
+
+def detect(folder: Path, bgr: np.ndarray) -> Output:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(
+        folder / "model.onnx", providers=["CPUExecutionProvider"]
+    )
+    return Output(*session.run(None, {"image": bgr[..., ::-1].copy()}))
+
+
+class _Graph(nn.Module):
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.model, self.input = detector.model, detector.cfg.INPUT
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        model, heads = self.model, self.model.roi_heads
+        original = torch._shape_as_tensor(image)[:2]
+        size = self._fit(original)
+        pixels = image.float() if self.input.FORMAT == "RGB" else image.float().flip(2)
+        pixels = (
+            _resampling(original[0], size[0])
+            @ pixels.permute(2, 0, 1)
+            @ _resampling(original[1], size[1]).T
+        )
+        pixels = (pixels.round() - model.pixel_mean[:, None, None]) / model.pixel_std[:, None, None]
+        multiple = model.backbone.size_divisibility
+        spare = (multiple - size % multiple) % multiple
+        outputs = model.backbone(F.pad(pixels, (0, spare[1], 0, spare[0]))[None])  # type: ignore[arg-type]
+        maps = [outputs[name] for name in model.levels]
+
+        boxes, scores = self._propose(maps, size), []
+        stages = (heads.box_head, heads.box_predictor)
+        for head, predictor in (
+            zip(*stages, strict=True) if isinstance(heads.box_head, nn.ModuleList) else [stages]
+        ):
+            x = head(self._pool(maps, boxes, heads.box_pooler)).flatten(1)
+            scores.append(predictor.scores(x))
+            by_class = _every_classes_boxes(predictor, x, boxes, size)
+            boxes = by_class[scores[-1].argmax(1), torch.arange(x.shape[0])]
+        score, selection = torch.stack(scores).mean(0).T, heads.last_predictor.selection
+        classes, regions = _Suppress.apply(
+            by_class, score, selection.cap, selection.nms_threshold, selection.score_threshold
+        ).unbind(1)
+        score, order = _best(score[classes, regions], selection.cap)
+        classes, boxes = classes[order], by_class[classes[order], regions[order]]
+
+        found = [boxes * (original / size).flip(0).repeat(2), classes, score]
+        if heads.mask_head:  # with a spare row, since reshaping cannot tell 0 from "unchanged"
+            pooled = self._pool(maps, F.pad(boxes, (0, 0, 0, 1)), heads.mask_pooler)
+            found.append(heads.mask_head(pooled, F.pad(classes, (0, 1))).sigmoid()[:-1])
+        keep = ((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])).nonzero()[:, 0]
+        return tuple(part.index_select(0, keep) for part in found)
+
+    def _fit(self, size: Tensor) -> Tensor:
+        if not self.input.MIN_SIZE_TEST:
+            return size
+        scaled = size.double() * (self.input.MIN_SIZE_TEST / size.min().double())
+        return (scaled * (self.input.MAX_SIZE_TEST / scaled.max()).clamp(max=1) + 0.5).long()
+
+    def _propose(self, maps: list[Tensor], size: Tensor) -> Tensor:
+        rpn, boxes, scores = self.model.proposal_generator, [], []
+        for level, anchors in zip(maps, rpn.anchor_generator(maps), strict=True):
+            logits, deltas = (part[0] for part in rpn.dense([level]))
+            logits, best = _best(logits, rpn.pre_nms_topk[False])
+            moved = _clip(rpn.transform.apply_deltas(deltas[best], anchors.tensor[best]), size)
+            sides = moved[:, 2:] - moved[:, :2]
+            logits = torch.where(sides.min(1).values > rpn.min_size, logits, -torch.inf)
+            limits = (rpn.post_nms_topk[False], rpn.nms_threshold, -1e30)
+            keep = _Suppress.apply(moved[None], logits[None], *limits)[:, 1]
+            boxes.append(moved[keep])
+            scores.append(logits[keep])
+        return torch.cat(boxes)[_best(torch.cat(scores), rpn.post_nms_topk[False])[1]]
+
+    def _pool(self, maps: list[Tensor], boxes: Tensor, pooler: ops.Pooler) -> Tensor:
+        levels, rois, parts, rows = pooler.levels(boxes), F.pad(boxes, (1, 0)), [], []
+        for level in range(pooler.finest, pooler.coarsest + 1):
+            rows.append((levels == level).nonzero()[:, 0])
+            features, scale = maps[level - self.model.finest], 2.0**-level
+            parts.append(
+                torchvision.ops.roi_align(
+                    features, rois[rows[-1]], pooler.size, scale, pooler.sampling_ratio, True
+                )
+            )
+        return torch.cat(parts)[torch.cat(rows).argsort()]
+
+
+def _resampling(before: Tensor, after: Tensor) -> Tensor:
+    """The matrix [after, before] that resizes one axis as `images.resize` does."""
+    step = (before / after).float()
+    new, old = torch.arange(after).float()[:, None], torch.arange(before).float()  # type: ignore[call-overload]
+    centres = torch.minimum(((new + 0.5) * step - 0.5).clamp(min=0), (before - 1).float())
+    bilinear = (1 - (centres - old).abs()).clamp(min=0)
+    area = (torch.minimum((new + 1) * step, old + 1) - torch.maximum(new * step, old)).clamp(
+        min=0
+    ) / step
+    return torch.where(step > SHRINK_BY_AREA, area, bilinear)
+
+
+def _clip(boxes: Tensor, size: Tensor) -> Tensor:
+    return torch.minimum(boxes.clamp(min=0), size.flip(0).repeat(2).float())
+
+
+def _best(scores: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    return scores.topk(torch._shape_as_tensor(scores)[0].clamp(max=most))  # type: ignore[arg-type]
+
+
+def _every_classes_boxes(predictor: BoxPredictor, x: Tensor, boxes: Tensor, size: Tensor) -> Tensor:
+    """[classes, regions, 4], by the folded regressors."""
+    deltas = F.linear(x, **predictor.bbox_pred.fold(predictor.bbox_pred.state_dict()))
+    moved = predictor.transform.apply_deltas(deltas, boxes).reshape(-1, predictor.num_classes, 4)
+    return _clip(moved, size).transpose(0, 1)
+
+
+class _Suppress(torch.autograd.Function):
+    """NMS in each row of boxes [rows, N, 4] and scores [rows, N]. Gives pairs of row and index."""
+
+    @staticmethod
+    def forward(
+        _: Any, boxes: Tensor, scores: Tensor, most: int, overlap: float, least: float
+    ) -> Tensor:
+        return torch.zeros(
+            1, 2, dtype=torch.long
+        )  # tracing needs a value, and keeps only `symbolic`
+
+    @staticmethod
+    def symbolic(
+        graph: Any, boxes: Any, scores: Any, most: int, overlap: float, least: float
+    ) -> Any:
+        def constant(*values: float) -> Any:
+            return graph.op("Constant", value_t=torch.tensor(values))
+
+        scores = graph.op("Unsqueeze", scores, constant(1))
+        kept = graph.op(
+            "NonMaxSuppression", boxes, scores, constant(most), constant(overlap), constant(least)
+        )
+        return graph.op("Gather", kept, constant(0, 2), axis_i=1)

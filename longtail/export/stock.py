@@ -1,0 +1,112 @@
+"""A config and weights that unmodified detectron2 loads, with the sharing folded away."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+from detectron2.config import get_cfg
+from detectron2.modeling import build_model
+from torch import Tensor
+
+from longtail.config import as_dict, flatten
+from longtail.engine.detector import Detector
+from longtail.errors import UserError
+from longtail.export.check import Output
+from longtail.modeling import BoxPredictor, SharedLinear
+from longtail.modeling.classification.softmax import CrossEntropy
+
+FILES = ("config.yaml", "model.pth", "classes.json")
+_MAIN_ONLY = (
+    "USE_FED_LOSS",
+    "USE_SIGMOID_CE",
+    "FED_LOSS_FREQ_WEIGHT_POWER",
+    "FED_LOSS_NUM_CLASSES",
+)
+
+
+def write(detector: Detector, folder: Path, _: np.ndarray) -> None:
+    if reasons := list(_obstacles(detector)):
+        raise UserError(f"Stock detectron2 has no {', and no '.join(reasons)}. Use --format onnx.")
+    (folder / "config.yaml").write_text(yaml.safe_dump(_config(detector), default_flow_style=None))
+    torch.save({"model": _state(detector)}, folder / "model.pth")
+    (folder / "classes.json").write_text(json.dumps(detector.class_names))
+
+
+def _obstacles(detector: Detector) -> Iterator[str]:
+    model, heads = detector.cfg.MODEL, detector.model.roi_heads
+    if type(heads.last_predictor.classification).scores is not CrossEntropy.scores:
+        yield f"scoring like {model.ROI_BOX_HEAD.CLS_LOSS.NAME}'s, which is not one softmax"
+    if model.ROI_BOX_HEAD.COSINE_SCALE or (model.MASK_ON and model.ROI_MASK_HEAD.COSINE_SCALE):
+        yield "cosine predictors"
+    if model.BACKBONE.NAME != "build_resnet_fpn_backbone":
+        yield "timm backbones"
+    if model.ROI_HEADS.NAME == "CascadeROIHeads" and not _is_agnostic(
+        heads.last_predictor.bbox_pred
+    ):
+        yield "cascade with class-specific regression"
+
+
+def _is_agnostic(layer: SharedLinear) -> bool:
+    return bool(layer.alpha == 1 or layer.heads.max() == 0)
+
+
+def _config(detector: Detector) -> dict[str, Any]:
+    """The keys of inference that both builds of detectron2 have."""
+    values, heads = flatten(detector.cfg), detector.model.roi_heads
+    values |= {
+        "MODEL.META_ARCHITECTURE": "GeneralizedRCNN",
+        "MODEL.WEIGHTS": "model.pth",
+        "MODEL.ROI_HEADS.NUM_CLASSES": len(detector.classes),
+        "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": _is_agnostic(heads.last_predictor.bbox_pred),
+        "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK": bool(
+            heads.mask_head and _is_agnostic(heads.mask_head.predictor)
+        ),
+    }
+    config: dict[str, Any] = {"VERSION": 2}
+    for key, default in flatten(get_cfg()).items():
+        is_wanted = (
+            key.startswith(("MODEL.", "INPUT.", "TEST.DETECTIONS")) and key != "MODEL.DEVICE"
+        )
+        if is_wanted and not key.endswith(_MAIN_ONLY) and values[key] != default:
+            *parents, name = key.split(".")
+            node = config
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            # detectron2 refuses a float where its default is an int.
+            node[name] = int(values[key]) if type(default) is int else as_dict(values[key])
+    return config
+
+
+def _state(detector: Detector) -> dict[str, Tensor]:
+    extras = ("domain_classifier.", "self_training.")
+    state = {
+        k: v.contiguous()
+        for k, v in detector.model.state_dict().items()
+        if not k.startswith(extras)
+    }
+    for name, module in detector.model.named_modules():
+        if isinstance(module, SharedLinear):
+            own = {key: state.pop(f"{name}.{key}") for key in module.state_dict()}
+            rows = module.outputs if _is_agnostic(module) else None
+            state |= {f"{name}.{key}": value[:rows] for key, value in module.fold(own).items()}
+        if isinstance(module, BoxPredictor) and module.calibration is not None:
+            key = f"{name}.cls_score.bias"  # under a softmax, NorCal is a shift of the logits
+            state[key] = state[key] + torch.nn.functional.pad(module.calibration.log(), (0, 1))
+        if isinstance(module, torch.nn.BatchNorm2d) and detector.cfg.MODEL.RESNETS.TRAIN_AFFINE:
+            state.pop(f"{name}.num_batches_tracked")
+    return state
+
+
+@torch.no_grad()
+def detect(folder: Path, bgr: np.ndarray) -> Output:
+    cfg = get_cfg()
+    cfg.merge_from_file(str(folder / "config.yaml"))
+    cfg.MODEL.DEVICE = "cpu"
+    model = build_model(cfg).eval()
+    model.load_state_dict(torch.load(folder / "model.pth")["model"])
+    image = torch.from_numpy(bgr[..., :: -1 if cfg.INPUT.FORMAT == "RGB" else 1].copy())
+    return Output.of(model.inference([{"image": image.permute(2, 0, 1)}], do_postprocess=False)[0])
