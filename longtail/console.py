@@ -81,7 +81,7 @@ class Progress:
     def advance(self, count: int = 1) -> None:
         self.done += count
         now = time.monotonic()
-        if now - self._logged >= SECONDS_BETWEEN_LINES and self.done < self.total:
+        if now - self._logged >= SECONDS_BETWEEN_LINES and 0 < self.done < self.total:
             self._logged = now
             left = duration((now - self._started) * (self.total / self.done - 1))
             logger.info(f"{self.what}  {self.done:,}/{self.total:,}  {left} left")

@@ -3,14 +3,24 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import run_smoke
 from hypothesis import settings
 
+from longtail.cli import main
 from longtail.data.synthetic import write_dataset
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,3 +46,26 @@ def lvis100():
     if not (SHARED_DATA / "lvis100").is_dir():
         pytest.skip("the LVIS sample is not here")
     return SHARED_DATA / "lvis100"
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Saves the second that each run would spend drawing."""
+    monkeypatch.setattr("longtail.report.write_report", lambda *_: None)
+
+
+@pytest.fixture(scope="session")
+def smoke_run(shapes, tmp_path_factory):
+    """A finished three-stage run, which tests must not change."""
+    return run_smoke(shapes, tmp_path_factory.mktemp("smoke") / "run")
+
+
+@pytest.fixture(scope="session")
+def learned_run(tmp_path_factory):
+    """A short run of the demo's model, which finds most objects. Its data is in ../data."""
+    folder = tmp_path_factory.mktemp("learned")
+    dataset = write_dataset(folder / "data", train=200, val=24, per_class=8)
+    solver = "{MAX_ITER: 260, STEPS: [230], IMS_PER_BATCH: 4, BASE_LR: 0.015}"
+    settings = ["STAGES", "{}", "SOLVER", solver, "OUTPUT_DIR", str(folder / "run")]
+    main(["train", "demo", *dataset, *settings, "DATALOADER.REPEAT_THRESHOLD", "0.3"])
+    return folder / "run"

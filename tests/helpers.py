@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances, PolygonMasks
 
-from longtail.classes import Classes
+from longtail.classes import Category, Classes
 from longtail.cli import main
 from longtail.config import load_config
 
 ROOT = Path(__file__).parents[1]
 
 CLASSES = Classes(
-    names=list("abcdef"),
+    categories=[Category(number, name) for number, name in enumerate("abcdef", 1)],
     image_counts=[1900, 700, 90, 60, 8, 2],
     instance_counts=[50552, 1500, 420, 100, 10, 3],
     mean_scales=[30.0, 10.0, 60.0, 20.0, 50.0, 40.0],

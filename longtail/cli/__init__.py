@@ -3,10 +3,20 @@
 import argparse
 from collections.abc import Sequence
 
-from longtail.cli import score, train
+from longtail.cli import check, coco_lt, export, mosaic, predict, pseudo_label, report, score, train
 from longtail.cli.reporting import reporting
 
-COMMANDS = {"train": train, "score": score}
+COMMANDS = {
+    "train": train,
+    "check": check,
+    "score": score,
+    "predict": predict,
+    "report": report,
+    "export": export,
+    "pseudo-label": pseudo_label,
+    "mosaic": mosaic,
+    "coco-lt": coco_lt,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

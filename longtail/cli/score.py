@@ -4,6 +4,9 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from longtail.cli.arguments import at_least
+from longtail.names import EXTRA_METRICS
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
@@ -11,7 +14,27 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("results", type=Path, help="detections in the standard results format")
     add("--json", action="store_true", help="print every figure as JSON, per-class AP included")
     add("--train", type=Path, metavar="FILE", help="training annotations, to find the rare classes")
-    add("--max-detections", type=int, metavar="N", help="instead of LVIS's 300 or COCO's 100")
+    add(
+        "--max-detections",
+        type=at_least(1),
+        metavar="N",
+        help="instead of LVIS's 300 or COCO's 100",
+    )
+    add(
+        "--metrics",
+        nargs="+",
+        choices=EXTRA_METRICS,
+        default=(),
+        help="fixed and pool need results that were not capped by image",
+    )
+    add(
+        "--count-bins",
+        nargs="+",
+        type=int,
+        default=(),
+        metavar="N",
+        help="AP by training instances; COCO-LT's edges are 20 400 8000",
+    )
 
 
 def run(args: Namespace) -> None:
@@ -20,12 +43,13 @@ def run(args: Namespace) -> None:
     from longtail.data.datasets import count_classes
     from longtail.evaluation.protocol import Protocol
     from longtail.evaluation.results import read_results
-    from longtail.evaluation.scoring import format_scores, score
+    from longtail.evaluation.scoring import Scorer, format_scores
 
     store = load_store(args.annotations)
     classes = count_classes([load_store(args.train)]) if args.train else None
     protocol = Protocol.of(store, args.max_detections)
-    scores = score(store, read_results(args.results, store), protocol, classes)
+    scorer = Scorer(store, protocol, classes, args.metrics, sorted(args.count_bins))
+    scores = scorer(read_results(args.results, store))
     if args.json:
         logger.info(str(protocol))
         print(json.dumps(scores, indent=1))

@@ -48,14 +48,16 @@ def run(args: Namespace) -> None:
 
 def _job(cfg: Any, only_evaluates: bool, resume: bool) -> None:
     import torch
+    from detectron2.utils import comm
 
     from longtail.engine.eval_only import eval_only
     from longtail.engine.interrupts import Interrupted
     from longtail.engine.run import train
+    from longtail.report import write_report
 
     with reporting():
         try:
-            (eval_only if only_evaluates else train)(cfg, resume)
+            folder = (eval_only if only_evaluates else train)(cfg, resume)
         except Interrupted as stop:
             sys.exit(stop.exit_code)
         except torch.OutOfMemoryError as error:
@@ -64,3 +66,6 @@ def _job(cfg: Any, only_evaluates: bool, resume: bool) -> None:
                 f"{cfg.SOLVER.ACCUMULATE}), which keeps the batch; in evaluation, set "
                 "TEST.IMS_PER_BATCH 1. --resume accepts both."
             ) from error
+        if comm.is_main_process():
+            write_report([folder], folder / "report.html")
+            logger.info(f"The report is {folder / 'report.html'}.")

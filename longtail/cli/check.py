@@ -1,0 +1,26 @@
+"""Look a dataset over: its classes, what had to be repaired, and what is wrong."""
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from pathlib import Path
+
+from longtail.console import printable
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("annotations", type=Path, help="an LVIS- or COCO-format file")
+    add("--images", type=Path, metavar="DIR", help="where its pictures are, to decode them all")
+    add("--object-centric", action="append", default=[], metavar="DIR", help="one folder a class")
+    add("--json", action="store_true", help="print the findings as JSON")
+
+
+def run(args: Namespace) -> None:
+    from longtail.data.check import check
+
+    findings = check(args.annotations, args.images, args.object_centric)
+    print(json.dumps(asdict(findings), indent=1) if args.json else printable(str(findings)))
+    if findings.faults:
+        sys.exit(1)

@@ -1,0 +1,36 @@
+"""Write one HTML page on where a run loses its AP, or on how several runs differ."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from longtail.errors import UserError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "runs",
+        type=Path,
+        nargs="+",
+        metavar="RUN_DIR",
+        help="later ones are compared with the first",
+    )
+    add(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="default: the run's report.html, or for several ./comparison.html",
+    )
+
+
+def run(args: Namespace) -> None:
+    output = args.output or (
+        Path("comparison.html") if args.runs[1:] else args.runs[0] / "report.html"
+    )
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--output must name an .html file, not {output}.")
+
+    from longtail.report import write_report
+
+    write_report(args.runs, output)
+    print(f"The report is {output}.")
