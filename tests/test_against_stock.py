@@ -76,14 +76,14 @@ def share_samples(monkeypatch, model, stock):
     def same_anchors(labels):
         row, (positive, negative, ours) = next(anchor_rows), drawn[0]
         assert (labels == 1).equal(positive[row]) and (labels == 0).equal(negative[row])
-        index = ours.index[row, ours.valid[row]]
+        index = ours.chosen[row, ours.valid[row]]
         return torch.full_like(labels, -1).index_copy_(0, index, labels[index])
 
     def same_regions(matched, labels, classes):
         row, (positive, negative, ours) = next(region_rows), drawn[1]
         real = positive[row] | negative[row]
         assert (labels == 1).equal(positive[row, real])
-        index = (real.cumsum(0) - 1)[ours.index[row, ours.valid[row]]]
+        index = (real.cumsum(0) - 1)[ours.chosen[row, ours.valid[row]]]
         classes = classes[matched] if len(classes) else matched
         return index, torch.where(labels == 1, classes, stock.roi_heads.num_classes)[index]
 

@@ -57,7 +57,7 @@ def test_sample_draws_as_many_as_detectron2(seed, length, total, most_positive):
 
 def test_sample_is_uniform():
     positive = torch.arange(10).expand(4000, -1) < 5
-    index = ops.sample(positive, ~positive, 4, 2).index
+    index = ops.sample(positive, ~positive, 4, 2).chosen
     assert (index.flatten().bincount() / 4000).tolist() == pytest.approx([0.4] * 10, abs=0.03)
 
 

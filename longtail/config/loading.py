@@ -158,7 +158,7 @@ def _parse_yaml(text: str | bytes, source: str) -> Any:
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Every value by its dotted key."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in node.items():
         key = prefix + name
         values |= flatten(value, key + ".") if isinstance(value, Mapping) else {key: value}

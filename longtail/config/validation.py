@@ -216,8 +216,7 @@ def _conflicts(cfg: CfgNode) -> Iterator[str]:
 def _level_conflicts(model: CfgNode) -> Iterator[str]:
     """Each consumer of feature maps must take an unbroken run of what it is offered."""
     stages = ["res2", "res3", "res4", "res5"]
-    levels = [name.replace("res", "p") for name in model.FPN.IN_FEATURES]
-    levels += [f"p{int(name[-1]) + 1}" for name in model.FPN.IN_FEATURES[-1:] if name in stages]
+    levels = [name.replace("res", "p") for name in model.FPN.IN_FEATURES] + ["p6"]
     chain = {
         "RESNETS.OUT_FEATURES": (model.RESNETS.OUT_FEATURES, stages),
         "FPN.IN_FEATURES": (model.FPN.IN_FEATURES, model.RESNETS.OUT_FEATURES),
@@ -228,8 +227,10 @@ def _level_conflicts(model: CfgNode) -> Iterator[str]:
         if not taken or f" {' '.join(taken)} " not in f" {' '.join(offered)} ":
             yield f"MODEL.{key} must be consecutive ones of {offered}, not {taken}."
             return
-    if model.FPN.IN_FEATURES[-1] != model.RESNETS.OUT_FEATURES[-1]:
-        yield "MODEL.FPN.IN_FEATURES must end where MODEL.RESNETS.OUT_FEATURES does."
+    if model.FPN.IN_FEATURES[-1] != "res5":
+        yield "MODEL.FPN.IN_FEATURES must end with res5."
+    if model.RPN.IN_FEATURES not in (levels, levels[:-1]):
+        yield f"MODEL.RPN.IN_FEATURES must have all of {levels[:-1]}, or some would never learn."
     for key in ("SIZES", "ASPECT_RATIOS"):
         lists = model.ANCHOR_GENERATOR[key]
         if len(lists) not in (1, len(model.RPN.IN_FEATURES)) or len(set(map(len, lists))) != 1:

@@ -171,9 +171,9 @@ def count_classes(stores: Sequence[Store]) -> Classes:
     for store in stores:
         keep = trainable(store)
         labels = np.array([place[c.name] for c in store.categories])[store.category[keep]]
-        num_images += np.count_nonzero(np.bincount(store.object_images[keep]))
+        num_images += int(np.count_nonzero(np.bincount(store.object_images[keep])))
         images += np.bincount(distinct_pairs(store.object_images[keep], labels)[1], minlength=total)
         instances += np.bincount(labels, minlength=total)
         scales += np.bincount(labels, np.sqrt(store.boxes[keep, 2:].prod(1)), total)
     means = scales / instances.clip(1)
-    return Classes(categories, images.tolist(), instances.tolist(), means.tolist(), int(num_images))
+    return Classes(categories, images.tolist(), instances.tolist(), means.tolist(), num_images)

@@ -71,7 +71,8 @@ def _write_scenes(
     cells[: quota.sum()] = np.repeat(np.arange(len(CLASSES)), quota)
     cells = rng.permutation(cells[: 6 * count]).reshape(count, 2, 3)
 
-    images, annotations = [], []
+    images: list[dict[str, Any]] = []
+    annotations: list[dict[str, Any]] = []
     for number, grid in enumerate(cells, 1):
         picture, cell = _background(side, side * 4 // 3, rng), np.array([side * 4 / 9, side / 2])
         for row, column in np.argwhere(grid >= 0):

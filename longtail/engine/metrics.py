@@ -26,14 +26,16 @@ class BoxLossTally:
     """The box losses by frequency group, from the tallies that the step keeps on the device."""
 
     def __init__(self, model: LongTailRCNN, classes: Classes) -> None:
-        losses = {"rpn_loc": model.proposal_generator, "box_reg": model.roi_heads.last_predictor}
-        self.tallies = {name: owner.box_loss.tally for name, owner in losses.items()}
+        self.tallies = {
+            "rpn_loc": model.proposal_generator.box_loss.tally,
+            "box_reg": model.roi_heads.last_predictor.box_loss.tally,
+        }
         self.groups = np.array(classes.frequencies)
 
     def take(self) -> dict[str, float]:
         """The mean loss of a positive box since the last call, over all processes."""
         sums = summed_over_processes(torch.stack(list(self.tallies.values()))).cpu().numpy()
-        means = {}
+        means: dict[str, float] = {}
         for (name, tally), by_class in zip(self.tallies.items(), sums, strict=True):
             tally.zero_()
             for group, title in FREQUENCY_GROUPS.items():

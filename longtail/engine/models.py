@@ -40,7 +40,7 @@ def build_model(cfg: CfgNode, classes: Classes, device: torch.device) -> LongTai
                 raise UserError(f"MODEL.{key} has {part!r}, which is in no parameter's name.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("No parameter is both in MODEL.TRAINABLE and trained by MODEL.LOSSES.")
-    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(device, memory_format=torch.channels_last)
 
 
 def load_model(

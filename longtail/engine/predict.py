@@ -99,5 +99,5 @@ def draw_found(
         found.boxes[rows] * scale,
         [class_colour(label) for label in found.classes[rows]],
         [f"{names[found.classes[row]]} {found.scores[row]:.2f}" for row in rows],
-        map(hotcoco.mask.decode, rles),  # type: ignore[arg-type]
+        map(hotcoco.mask.decode, rles),
     )

@@ -56,9 +56,9 @@ def check_continues(cfg: CfgNode, checkpoint: Checkpoint) -> None:
     if [stage.name for stage in now[:begun]] != names:
         raise UserError(f"Cannot resume: STAGES must still begin with {', '.join(names)}.")
 
-    changes = {}
+    changes: dict[str, str] = {}
     for old, new in zip(before[:begun], now, strict=False):
-        free = _FREE
+        free: tuple[str, ...] = _FREE
         if old.name == checkpoint["stage"] and _same_so_far(old.cfg, new.cfg, checkpoint["step"]):
             free += ("SOLVER.MAX_ITER", "SOLVER.STEPS")
         values = flatten(new.cfg)

@@ -63,7 +63,7 @@ def as_records(
     records: Iterator[Detection] = map(
         Detection,
         [image_ids[image] for image in found.image.tolist()],
-        [category_ids[label] for label in found.classes.tolist()],  # type: ignore[misc]
+        [category_ids[label] for label in found.classes.tolist()],
         boxes.round(3).tolist(),
         found.scores.tolist(),
         masks,

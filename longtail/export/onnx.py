@@ -73,7 +73,7 @@ class _Graph(nn.Module):
         pixels = (pixels.round() - model.pixel_mean[:, None, None]) / model.pixel_std[:, None, None]
         multiple = model.backbone.size_divisibility
         spare = (multiple - size % multiple) % multiple
-        outputs = model.backbone(F.pad(pixels, (0, spare[1], 0, spare[0]))[None])  # type: ignore[arg-type]
+        outputs = model.backbone(F.pad(pixels, (0, spare[1], 0, spare[0]))[None])
         maps = [outputs[name] for name in model.levels]
 
         boxes, scores = self._propose(maps, size), []

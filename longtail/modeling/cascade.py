@@ -54,7 +54,8 @@ class BatchedCascadeHeads(BatchedROIHeads):
         pyramid: ops.Pyramid,
         batch: Batch,
     ) -> dict[str, Tensor]:
-        losses, stages = {}, len(self.stage_ious)
+        losses: dict[str, Tensor] = {}
+        stages = len(self.stage_ious)
         for stage, (head, predictor) in enumerate(
             zip(self.box_head, self.box_predictor, strict=True)
         ):

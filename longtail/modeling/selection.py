@@ -77,7 +77,8 @@ class Selection(NamedTuple):
     def _above(self, scores: Tensor, floors: Tensor, decode: Decoder) -> list[Tensor]:
         # One row of candidates a class, and classes with about as many together.
         lengths, classes = (scores >= floors).sum(0).sort(descending=True)
-        counts, start, found = lengths.tolist(), 0, []
+        counts, start = lengths.tolist(), 0
+        found: list[list[Tensor]] = []
         while not found or (start < len(counts) and counts[start]):
             depth = max(counts[start], 1)
             rows = classes[start : start + max(_UNCAPPED_AT_ONCE // depth, 1), None]

@@ -26,7 +26,8 @@ class TimmBackbone(Backbone):
         # At its usual 224 pixels, a Swin's last stage would be built with windows that never shift.
         any_size = {"img_size": 896, "strict_img_size": False, "always_partition": True}
         options: dict[str, Any] = any_size if name.startswith("swin") else {}
-        self.model: Any = timm.create_model(name, drop_path_rate=drop_path, **options)
+        model: Any = timm.create_model(name, drop_path_rate=drop_path, **options)
+        self.model = model
         stages = [dict(stage) for stage in self.model.feature_info]
         if [stage["reduction"] for stage in stages] != [4, 8, 16, 32]:
             raise UserError(f"MODEL.TIMM.NAME {name} must have four stages, of strides 4 to 32.")

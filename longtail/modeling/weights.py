@@ -114,7 +114,7 @@ def _renamed(weights: Weights, own: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _resnet_name(key: str) -> str:
     for pattern, replacement in _RESNET_RENAMES:
-        key = re.sub(pattern, replacement, key)  # type: ignore[call-overload]
+        key = re.sub(pattern, replacement, key)
     return _BOTTOM_UP + key
 
 

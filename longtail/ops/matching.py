@@ -13,7 +13,7 @@ _MOST_PAIRS = 2**22  # IoUs held at once, however many objects there are
 
 class Matches(NamedTuple):
     iou: Tensor  # [B, N], with the best object; 0 in an image that has none
-    index: Tensor  # [B, N], of that object; the first of equals
+    object: Tensor  # [B, N], which one that is; the first of equals
     is_best: Tensor  # [B, N], whether no box overlaps some object more than this one does
 
 
@@ -39,7 +39,7 @@ def match(boxes: Tensor, objects: Tensor, counts: Tensor) -> Matches:
 class Drawn(NamedTuple):
     """Positives first, then negatives, then padding."""
 
-    index: Tensor  # [B, S]
+    chosen: Tensor  # [B, S]
     positive: Tensor  # [B, S]
     valid: Tensor  # [B, S]
 

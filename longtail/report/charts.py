@@ -36,7 +36,7 @@ _STYLE = {
 def _chart(draw: Callable[P, Axes]) -> Callable[P, bytes]:
     @wraps(draw)
     def render(*args: P.args, **kwargs: P.kwargs) -> bytes:
-        with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        with matplotlib.rc_context(_STYLE):
             axes, file = draw(*args, **kwargs), io.BytesIO()
             if axes.get_legend_handles_labels()[0]:
                 axes.legend(

@@ -82,11 +82,10 @@ class _Crops:
                 pixels = Picture.open(os.fsdecode(self.pictures.paths[index])).pixels()
             except BrokenPicture:
                 continue
-            size = (
-                pixels.shape[:2] * np.sqrt(rng.uniform(0.25, 1)) * rng.uniform(0.75, 1, 2)
-            ).astype(int) + 1
+            share = np.sqrt(rng.uniform(0.25, 1)) * rng.uniform(0.75, 1, 2)
+            size = np.ceil(share * pixels.shape[:2]).astype(int)
             (y, x), flip = (
-                rng.integers(0, np.maximum(pixels.shape[:2] - size, 0) + 1),
+                rng.integers(0, pixels.shape[:2] - size + 1),
                 rng.choice([1, -1]),
             )
             crops.append(
