@@ -1,8 +1,12 @@
 import os
 from pathlib import Path
 
-import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+import pytest
 from helpers import run_smoke
 from hypothesis import settings
 
@@ -11,9 +15,6 @@ from longtail.data.synthetic import write_dataset
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 

@@ -18,6 +18,7 @@ from torchvision.ops import nms as reference_nms
 from longtail import ops
 from longtail.ops.nms import _with_fixed_shapes
 from longtail.ops.outlines import bitmap_edges, polygon_edges
+from longtail.ops.pyramid import _with_torchvision
 
 seeds = st.integers(0, 2**31)
 
@@ -88,15 +89,21 @@ def random_pyramid(batch=2, channels=4, side=512):
     return maps, ops.Pyramid(ops.Pyramid.flatten(maps), grids, 2)
 
 
-@given(seeds, st.sampled_from([0, 2]), st.sampled_from([60, 300, 1500]))
-def test_pooling_equals_detectron2s(seed, sampling_ratio, extent):
+@pytest.mark.parametrize("form", [ops.read_pyramid, _with_torchvision])
+@given(seed=seeds, sampling_ratio=st.sampled_from([0, 2]), extent=st.sampled_from([60, 300, 1500]))
+def test_pooling_and_its_gradient_equal_detectron2s(form, seed, sampling_ratio, extent):
     torch.manual_seed(seed)
-    maps, pyramid = random_pyramid()
-    boxes, valid = random_boxes(2, 6, extent=extent), torch.rand(2, 6) < 0.7
+    _, pyramid = random_pyramid()
+    pyramid.pixels.requires_grad_()
+    boxes, valid = random_boxes(2, 6, extent=extent, whole=seed % 2) - 9, torch.rand(2, 6) < 0.7
     regions = ops.Pooler(3, sampling_ratio, 2, 5).regions(boxes, valid)
     pooler = ROIPooler(3, [1 / 4, 1 / 8, 1 / 16, 1 / 32], sampling_ratio, "ROIAlignV2")
-    expected = pooler(maps, [Boxes(part[keep]) for part, keep in zip(boxes, valid, strict=True)])
-    torch.testing.assert_close(ops.read_pyramid(pyramid, [regions])[0], expected, atol=1e-4, rtol=0)
+    expected = pooler(
+        pyramid.maps, [Boxes(part[keep]) for part, keep in zip(boxes, valid, strict=True)]
+    )
+    (found,), weights = form(pyramid, [regions], None), torch.randn(expected.shape)
+    results = [(x, torch.autograd.grad(x, pyramid.pixels, weights)) for x in (found, expected)]
+    torch.testing.assert_close(*results, atol=2e-4, rtol=0)
 
 
 def test_neighbours_are_a_convolutions_patches():

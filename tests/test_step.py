@@ -63,6 +63,7 @@ def test_the_fixed_shapes_of_a_gpu_give_the_losses_of_the_cpus_tight_ones(monkey
     tight = model(batch)
     for module in (ops.pyramid, ops.mask_targets):
         monkeypatch.setattr(module, "in_use", lambda mask: torch.arange(mask.numel()))
+    monkeypatch.setattr(ops.pyramid, "_as_sparse_product", ops.pyramid._with_torchvision)
     torch.manual_seed(1)
     torch.testing.assert_close(model(batch), tight)
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from longtail.data.reader import build_store
-from longtail.data.records import AnnotationFile, read_json
+from longtail.data.records import AnnotationFile, read_json, without_gc
 from longtail.data.store import Store
 from longtail.errors import UserError
 from longtail.files import cache_folder
@@ -47,6 +47,7 @@ def load_store(path: Path) -> Store:
         return store
 
 
+@without_gc()
 def _parse(path: Path) -> Store:
     file = read_json(path, AnnotationFile, "an LVIS- or COCO-format annotation file")
     return build_store(file, str(path))

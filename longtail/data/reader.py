@@ -1,6 +1,8 @@
 """Checks an annotation file's records, mends what has only one reading, and makes the store."""
 
+import io
 from collections import Counter
+from itertools import chain
 from operator import itemgetter
 
 import hotcoco
@@ -52,7 +54,9 @@ def _build(file: AnnotationFile) -> Store:
 
     order = np.argsort(owner, kind="stable")
     annotations = [annotations[i] for i in order.tolist()]
-    boxes = np.array([a.bbox for a in annotations], np.float64).reshape(-1, 4)
+    boxes = np.fromiter(chain.from_iterable(a.bbox or () for a in annotations), float).reshape(
+        -1, 4
+    )
     if not np.isfinite(boxes).all():
         culprit = annotations[np.isfinite(boxes).all(1).argmin()]
         raise ValueError(f"image {culprit.image_id!r} has a bbox that is not finite")
@@ -64,6 +68,8 @@ def _build(file: AnnotationFile) -> Store:
         lists = (map(same_id, getattr(image, field) or ()) for image in images)
         return join([[category_at[i] for i in ids if i in category_at] for ids in lists])
 
+    masks = io.BytesIO()
+    masks.writelines(a.segmentation for a in annotations)
     return Store(
         categories,
         dict(+repairs),
@@ -78,7 +84,7 @@ def _build(file: AnnotationFile) -> Store:
         boxes=boxes,
         areas=np.array([a.area for a in annotations], np.float64),
         crowd=np.array([bool(a.iscrowd) for a in annotations], bool),
-        masks=np.frombuffer(b"".join(a.segmentation for a in annotations), np.uint8),
+        masks=np.frombuffer(masks.getbuffer(), np.uint8),
         mask_starts=starts(len(a.segmentation) for a in annotations),
     )
 

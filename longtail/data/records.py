@@ -1,5 +1,8 @@
 """The records of an LVIS- or COCO-format file, as leniently as exports write them."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -48,6 +51,18 @@ class RunLengths(Struct, gc=False):
 
 
 Segmentation = list[list[float]] | RunLengths | None
+
+
+@contextmanager
+def without_gc() -> Iterator[None]:
+    """Making millions of records sets the cycle collector off again and again, to find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def read_json(path: Path, kind: type[T], description: str) -> T:

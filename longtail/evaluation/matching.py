@@ -12,7 +12,7 @@ import hotcoco
 import msgspec
 import numpy as np
 
-from longtail.data.records import RunLengths
+from longtail.data.records import RunLengths, without_gc
 from longtail.data.segmentation import as_rle
 from longtail.data.store import Store
 from longtail.errors import UserError
@@ -48,6 +48,7 @@ class Task:
         return "bbox" if self.objects.masks is None else "segm"
 
 
+@without_gc()
 def build_task(
     store: Store, results: Results, rows: np.ndarray, kind: str, federated: bool
 ) -> Task:
@@ -132,6 +133,7 @@ def image_records(task: Task) -> tuple[list[dict[str, Any]], list[dict[str, Any]
     return images, categories
 
 
+@without_gc()
 def evaluate(task: Task, by_size: bool = True) -> hotcoco.COCOeval:
     """Matches and accumulates. Caps are the caller's business: none is applied here."""
     objects, found = task.objects, task.detections

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from longtail.data.records import without_gc
 from longtail.evaluation.matching import Task, evaluate
 
 RECALLS = np.linspace(0, 1, 101)
@@ -27,6 +28,7 @@ class Outcomes:
     object_category: np.ndarray
 
     @staticmethod
+    @without_gc()
     def of(task: Task) -> "Outcomes":
         found, objects = task.detections, task.objects
         assert found.scores is not None and objects.crowd is not None

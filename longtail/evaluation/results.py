@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
-from longtail.data.records import Id, RunLengths, same_id
+from longtail.data.records import Id, RunLengths, same_id, without_gc
 from longtail.data.store import Store
 from longtail.errors import UserError
 from longtail.files import atomic_write
@@ -85,6 +85,7 @@ class Results:
         return [decode(self.records[row]).segmentation for row in rows.tolist()]
 
 
+@without_gc()
 def read_results(path: Path, store: Store) -> Results:
     images = {same_id(store.image_id(place)): place for place in range(len(store))}
     categories = {same_id(c.id): place for place, c in enumerate(store.categories)}

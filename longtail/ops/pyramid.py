@@ -1,7 +1,7 @@
 """A feature pyramid as one tensor, and the sparse reads that all losses make of it."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from torchvision.ops import roi_align
 from longtail.ops.boxes import box_area
 from longtail.ops.dispatch import kernels_for
 from longtail.ops.padding import in_use
+from longtail.ops.sparse_pooling import Rows, SparseProduct, picking_rows, pooling_rows
 
 
 class Pyramid(NamedTuple):
@@ -38,6 +39,15 @@ class Pyramid(NamedTuple):
     def layout(self) -> Tensor:
         """[levels, 3]: each level's first pixel, height and width."""
         return _layout(self.grids, self.pixels.device)
+
+    def locate(self, regions: "Regions") -> tuple[Tensor, Tensor]:
+        """Their boxes in the pixels of their maps, and those maps' `layout` among all images.
+
+        A region that is not valid gets a map of no size.
+        """
+        maps = self.layout[regions.level - self.finest]
+        maps[:, 0] += regions.image * self.pixels.shape[1]
+        return regions.boxes / (1 << regions.level)[:, None] - 0.5, maps * regions.valid[:, None]
 
     def neighbours(self, pixel: Tensor) -> tuple[Tensor, Tensor]:
         """The 3×3 patch round each `pixel` [B, S] of its image, as two [B, S, 9] tensors.
@@ -105,7 +115,7 @@ class Pooler(NamedTuple):
     def regions(self, boxes: Tensor, valid: Tensor) -> Regions:
         """Regions that cover the `valid` [B, N] ones of `boxes`."""
         rows = in_use(valid)
-        chosen = torch.where(valid[..., None], boxes, 0).flatten(0, 1)[rows]
+        chosen = torch.where(valid[..., None], boxes.nan_to_num(), 0).flatten(0, 1)[rows]
         used, shape = valid.flatten()[rows], (valid.shape[0], valid.shape[1])
         return Regions(
             chosen, rows, self.levels(chosen), used, shape, self.size, self.sampling_ratio
@@ -121,22 +131,41 @@ def read_pyramid(
     """
     if kernels := kernels_for(pyramid.pixels.device):
         return kernels.read_pyramid(pyramid, regions, pixels)
-    found = [_pool(pyramid.maps, pyramid.finest, part).to(pyramid.pixels.dtype) for part in regions]
+    form = _as_sparse_product if pyramid.pixels.is_cpu else _with_torchvision
+    return form(pyramid, regions, pixels)
+
+
+def _as_sparse_product(
+    pyramid: Pyramid, regions: Sequence[Regions], pixels: Tensor | None
+) -> list[Tensor]:
+    parts = [
+        pooling_rows(*pyramid.locate(part), part.size, part.sampling_ratio) for part in regions
+    ]
     if pixels is not None:
-        rows = pyramid.pixels.flatten(0, 1).index_select(0, pixels.flatten())
-        found.append(rows.unflatten(0, pixels.shape))
-    return found
+        parts.append(picking_rows(pixels.flatten()))
+    matrix = Rows(*map(torch.cat, zip(*parts, strict=True)))
+    found = SparseProduct.apply(pyramid.pixels.flatten(0, 1), matrix).split(
+        [len(part.lengths) for part in parts]
+    )
+    pooled = [
+        rows.unflatten(0, (len(part.boxes), part.size, part.size)).permute(0, 3, 1, 2)
+        for rows, part in zip(found, regions, strict=False)
+    ]
+    return pooled if pixels is None else [*pooled, found[-1].unflatten(0, pixels.shape)]
 
 
-def _pool(maps: Sequence[Tensor], finest: int, regions: Regions) -> Tensor:
-    rois = torch.cat([regions.image[:, None], regions.boxes], 1)
-    pooled = rois.new_zeros(len(rois), maps[0].shape[1], regions.size, regions.size)
-    for level, features in enumerate(maps, finest):
-        here = regions.valid & (regions.level == level)
-        rows = in_use(here)
-        chosen = rois[rows] * here[rows, None]
-        part = roi_align(
-            features.float(), chosen, regions.size, 2.0**-level, regions.sampling_ratio, True
-        )
-        pooled.index_add_(0, rows, part * here[rows, None, None, None])
-    return pooled
+def _with_torchvision(
+    pyramid: Pyramid, regions: Sequence[Regions], pixels: Tensor | None
+) -> list[Tensor]:
+    """Every region is pooled from every level, as an empty box on all but its own."""
+    found = []
+    for part in regions:
+        rois, levels = torch.cat([part.image[:, None], part.boxes], 1), []
+        for level, features in enumerate(pyramid.maps, pyramid.finest):
+            here = (part.valid & (part.level == level))[:, None]
+            pooled = roi_align(
+                features.float(), rois * here, part.size, 2.0**-level, part.sampling_ratio, True
+            )
+            levels.append(pooled.to(features.dtype) * here[..., None, None])
+        found.append(reduce(torch.add, levels))
+    return found if pixels is None else [*found, pyramid.pixels.flatten(0, 1)[pixels]]

@@ -102,10 +102,7 @@ class _Read:
 
     def __init__(self, pyramid: Pyramid, regions: Regions) -> None:
         self.size, self.ratio = regions.size, regions.sampling_ratio
-        self.boxes = (regions.boxes / (1 << regions.level)[:, None] - 0.5).contiguous()
-        maps = pyramid.layout[regions.level - pyramid.finest]
-        maps[:, 0] += regions.image * pyramid.pixels.shape[1]
-        self.maps = maps * regions.valid[:, None]  # a map of no height is skipped
+        self.boxes, self.maps = (part.contiguous() for part in pyramid.locate(regions))
 
     def run(self, features: Tensor, pooled: Tensor, backward: bool) -> Tensor:
         """`features` are [pixels, C], and `pooled` is [R, size, size, C]."""
