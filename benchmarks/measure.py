@@ -63,4 +63,5 @@ def hardware() -> str:
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    return f"{os.cpu_count()} cores of {names[0] if names else 'a CPU'}, {gpu}, torch {torch.__version__}"
+    cpu = names[0] if names else "a CPU"
+    return f"{os.cpu_count()} cores of {cpu}, {gpu}, torch {torch.__version__}"

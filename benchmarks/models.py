@@ -53,7 +53,7 @@ def prepare(annotations: str, batch: int = 2) -> tuple[CfgNode, RunData, torch.d
 
 
 def steer(boxes: Tensor, objects: Tensor, counts: Tensor) -> Tensor:
-    """An untrained RPN finds nothing. This puts 100 proposals on the objects, as a trained one does."""
+    """Puts 100 proposals on the objects, as a trained RPN does. An untrained one finds none."""
     near = ops.take(
         objects, (torch.rand(len(objects), 100, device=boxes.device) * counts[:, None]).long()
     )

@@ -13,11 +13,13 @@ import msgspec
 import yaml
 
 from longtail.classes import Classes
+from longtail.console import logging_to
 from longtail.data.records import read_json
 from longtail.errors import UserError
 from longtail.files import atomic_write
 
 CONFIG, RESULTS, DESCRIPTION = "config.yaml", "results.json", "run.json"
+PSEUDO_LABELS = "pseudo_labels.json"
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,11 @@ def holds_a_run(folder: Path) -> bool:
 
 
 @contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Creates the folder, and keeps other runs out of it. The claim ends with the process."""
+def writing_to(folder: Path, is_writer: bool = True) -> Iterator[None]:
+    """Creates the folder, logs to it, and keeps other runs out for as long as the process lives."""
+    if not is_writer:
+        yield
+        return
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("w")
@@ -66,7 +71,8 @@ def claim(folder: Path) -> Iterator[None]:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which workers do not inherit
         except (BlockingIOError, PermissionError) as error:
             raise UserError(f"Another run is using OUTPUT_DIR {folder}.") from error
-        yield
+        with logging_to(folder / "log.txt"):
+            yield
 
 
 def prediction_files(folder: Path, datasets: Sequence[str]) -> list[Path]:

@@ -6,17 +6,17 @@ import torch
 from detectron2.utils import comm
 
 from longtail.cli import main
-from longtail.engine.run import Run
+from longtail.engine.stage import StageRun
 
-test = Run._test
-
-
-def save_and_test(run, model, stage):
-    torch.save(model.state_dict(), run.folder / stage.name / f"rank{comm.get_rank()}.pt")
-    test(run, model, stage)
+test = StageRun.test
 
 
-Run._test = save_and_test
+def save_and_test(stage, model):
+    torch.save(model.state_dict(), stage.folder / f"rank{comm.get_rank()}.pt")
+    test(stage, model)
+
+
+StageRun.test = save_and_test
 
 if __name__ == "__main__":
     main(["train", *sys.argv[1:]])

@@ -73,6 +73,11 @@ def test_a_picture_cut_short_is_named(share, suffix, tmp_path_factory):
         read(path)
 
 
+def test_a_turned_tiff(tmp_path):
+    Image.fromarray(RGB).save(tmp_path / "turned.tif", tiffinfo={274: 6})
+    assert (read(tmp_path / "turned.tif") == np.rot90(RGB, -1)).all()
+
+
 def test_too_many_pixels_are_refused_before_decoding(tmp_path, monkeypatch):
     Image.new("1", (14_000, 13_000)).save(tmp_path / "huge.png")
     monkeypatch.delattr(images.cv2, "imdecode")

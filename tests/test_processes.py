@@ -82,13 +82,13 @@ def test_sigterm_and_ctrl_c_save_and_exit(shapes, tmp_path, start):
 
 
 def test_two_runs_cannot_share_a_folder(shapes, tmp_path, start):
-    with run_folder.claim(tmp_path):
+    with run_folder.writing_to(tmp_path):
         process = start(TRAIN, *smoke_arguments(shapes, tmp_path, None, "--resume"))
         assert process.communicate()[1] == f"Error: Another run is using OUTPUT_DIR {tmp_path}.\n"
 
 
-def test_help_and_scoring_never_import_torch(smoke_run, shapes):
-    code = "import sys; from longtail.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
+def test_checking_and_scoring_never_import_torch(smoke_run, shapes):
+    code = "import sys, longtail.cli; longtail.cli.main(); assert 'torch' not in sys.modules"
     for arguments in (
         ["check", shapes / "val.json"],
         ["score", shapes / "val.json", smoke_run / "base" / "predictions_val.json"],

@@ -75,9 +75,7 @@ def test_the_boxes_fit_better_than_the_whole_picture(method, learned_run, pictur
         box_iou(boxes, truth[store.object_images]).diag().mean(),
         box_iou(whole, truth).diag().mean(),
     )
-    print(
-        f"{method}: IoU {ours:.2f} against {baseline:.2f}, {len(boxes)} boxes in {len(dataset)} pictures"
-    )
+    print(f"{method}: IoU {ours:.2f}, whole picture {baseline:.2f}")
     assert len(dataset) > 80 and own_classes(dataset).all() and ours > 2 * baseline
     assert [path.name for path in tmp_path.iterdir()] == ["labels.json"]
 

@@ -115,7 +115,8 @@ def test_resuming_in_any_stage_gives_the_unbroken_runs_weights(
             "MODEL.RESNETS.NORM": "BN",
         },
         {
-            "STAGES.mosaic": "{INPUT.MOSAIC: {SHARE: 0.5, BOXES: detector}, MODEL.SELF_TRAINING.ENABLED: on, MODEL.RESET: cls_score}",
+            "STAGES.mosaic.INPUT.MOSAIC": "{SHARE: 0.5, BOXES: detector}",
+            "STAGES.mosaic.MODEL": "{SELF_TRAINING.ENABLED: on, RESET: cls_score}",
             "PSEUDO_LABELS.THRESHOLD": 0,
         },
     ],
@@ -250,6 +251,10 @@ def test_eval_only_refuses_missing_or_mismatched_weights(
         ({"MODEL.ROI_HEADS.NUM_CLASSES": 80}, "there are 12 classes"),
         ({"STAGES.scenes.MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME": "seesaw"}, "Did you mean Seesaw"),
         ({"STAGES.scenes.MODEL.TRAINABLE": "clas_score"}, "MODEL.TRAINABLE"),
+        (
+            {"INPUT.MOSAIC.BOXES": "lore", "PSEUDO_LABELS.LORE.CLASSIFIER.NAME": "x"},
+            "CLASSIFIER.NAME",
+        ),
         ({"STAGES.scenes.SOLVER.ACCUMULATE": 3}, "SOLVER.ACCUMULATE"),
     ],
 )
@@ -298,6 +303,13 @@ def test_box_only_data_trains_with_the_masks_that_others_have(shapes, tmp_path, 
     assert_same_weights(run, run_smoke(shapes, run, {"DATASETS.TRAIN": boxes}, "--resume"))
     run_smoke(shapes, run, {"DATASETS.TRAIN": boxes}, "--resume", "--eval-only")
     assert read_json(run / "eval" / "results.json") == read_json(run / "results.json")
+
+
+def test_a_stages_own_dataset_does_not_change_the_class_statistics(shapes, smoke_run, tmp_path):
+    run_smoke(shapes, tmp_path, {"STAGES.scenes.DATASETS.TRAIN": shapes / "val.json"})
+    assert (
+        read_json(tmp_path / "run.json")["classes"] == read_json(smoke_run / "run.json")["classes"]
+    )
 
 
 def test_evaluating_during_a_stage_changes_no_weight(shapes, smoke_run, tmp_path):

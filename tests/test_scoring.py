@@ -165,7 +165,7 @@ def test_coco_ap_equals_pycocotools(seed, tmp_path):
 
 
 def case(objects, detections, images=2, **image_fields):
-    """Objects are (image, class, box, fields), and detections (image, class, box, score, fields)."""
+    """Objects are (image, class, box, fields); detections have a score after the box."""
     truth = {
         "images": [{"id": n, "height": SIDE, "width": SIDE, **image_fields} for n in range(images)],
         "categories": [

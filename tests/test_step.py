@@ -136,6 +136,6 @@ def test_the_fast_path_follows_the_plain_one(steps_left):
                 size = (128, 192) if number % 2 else (192, 128)
                 parts = [batch_of((*size, 4), (90, 70, 2), seed=number + part) for part in (0, 99)]
                 curve.append(sum(step(parts, number).values()).item())
-            assert not fast or any(step.replayer.replays.values())
+            assert not fast or step.replayer.replays
         curves.append(sum(curve[20:]) / 20)
     assert curves[0] == pytest.approx(curves[1], rel=0.1)  # they draw different samples

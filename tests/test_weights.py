@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -161,6 +162,12 @@ def test_loading_runs_no_code(suffix, tmp_path):
     with pytest.raises(UserError, match="could run code"):
         read_weights(str(path))
     assert not (tmp_path / "ran").exists()
+
+
+def test_an_array_of_objects_is_refused(tmp_path):
+    (tmp_path / "objects.pkl").write_bytes(pickle.dumps({"model": {"a": np.array([None])}}))
+    with pytest.raises(UserError, match="could run code"):
+        read_weights(str(tmp_path / "objects.pkl"))
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -1,5 +1,7 @@
 """Writing COCO-format annotation files."""
 
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,14 @@ from longtail.files import atomic_write
 
 
 class CocoFile:
+    """Its objects wait on the disk, as there may be many millions."""
+
     def __init__(self, ids: Sequence[Id], names: Sequence[str], info: dict[str, Any]) -> None:
         self.ids, self.info = ids, info
         self.categories = [{"id": id_, "name": name} for id_, name in zip(ids, names, strict=True)]
         self.images: list[dict[str, Any]] = []
-        self.annotations: list[msgspec.Raw] = []
+        self.num_objects = 0
+        self._objects = tempfile.TemporaryFile()  # noqa: SIM115
 
     def add(
         self,
@@ -33,16 +38,20 @@ class CocoFile:
         self.images.append({"id": image_id, "file_name": name, "height": size[0], "width": size[1]})
         boxes = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).astype(float).round(2)
         for row, (box, label) in enumerate(zip(boxes.tolist(), labels, strict=True)):
+            self.num_objects += 1
             record = {
-                "id": len(self.annotations) + 1,
+                "id": self.num_objects,
                 "image_id": image_id,
                 "category_id": self.ids[label],
             }
             record |= {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0}
             record |= {key: values[row] for key, values in columns.items()}
-            self.annotations.append(msgspec.Raw(msgspec.json.encode(record)))
+            self._objects.write(b",\n" + msgspec.json.encode(record))
 
     def write(self, path: Path) -> None:
-        parts = ("info", "categories", "images", "annotations")
-        with atomic_write(path) as file:
-            file.write(msgspec.json.encode({part: getattr(self, part) for part in parts}))
+        head = {"info": self.info, "categories": self.categories, "images": self.images}
+        with atomic_write(path) as file, self._objects as objects:
+            file.write(msgspec.json.encode(head)[:-1] + b',"annotations":[')
+            objects.seek(1)  # past the first comma
+            shutil.copyfileobj(objects, file)
+            file.write(b"\n]}\n")

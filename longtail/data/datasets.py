@@ -162,8 +162,9 @@ def object_labels(datasets: Sequence[Dataset], names: Sequence[str]) -> np.ndarr
     )
 
 
-def count_classes(stores: Sequence[Store]) -> Classes:
-    categories = all_categories(stores)
+def count_classes(stores: Sequence[Store], categories: list[Category] | None = None) -> Classes:
+    """Of the stores' own categories, or of `categories`, which must include them."""
+    categories = categories or all_categories(stores)
     names = [category.name for category in categories]
     num_images = 0
     place, total = {name: label for label, name in enumerate(names)}, len(names)

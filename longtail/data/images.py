@@ -54,7 +54,7 @@ class Picture(NamedTuple):
         with _reading(path):
             data = Path(path).read_bytes()
             header = Image.open(io.BytesIO(data))
-            has_exif = "exif" in header.info or header.format == "TIFF"
+            has_exif = "exif" in header.info  # a TIFF's own tag is applied by both decoders
             orientation = header.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
         stored = header.height, header.width
         if stored[0] * stored[1] > MOST_PIXELS:
@@ -69,18 +69,20 @@ class Picture(NamedTuple):
 
     def pixels(self, size: Size | None = None) -> np.ndarray:
         """Eight-bit BGR, at `size` if given. A JPEG that shrinks a lot is decoded small."""
-        size, flags = size or self.size, cv2.IMREAD_COLOR
+        size, flags, decoded = size or self.size, cv2.IMREAD_COLOR, self.size
         # Whole factors only: a partial block at the edge would shift the picture under its boxes.
         for factor, reduced in _REDUCTIONS.items():
             sides = zip(self.size, size, strict=True)
             if self.is_jpeg and all(a % factor == 0 and a >= b * factor for a, b in sides):
-                flags = reduced
+                flags, decoded = reduced, (self.size[0] // factor, self.size[1] // factor)
                 break
         if self.orientation == 1:
             flags |= cv2.IMREAD_IGNORE_ORIENTATION
         image = cv2.imdecode(np.frombuffer(self.data, np.uint8), flags)
         if image is None:
             raise BrokenPicture(self.path, "it is cut short or damaged")
+        if image.shape[:2] != decoded:
+            raise BrokenPicture(self.path, "decoders disagree on its orientation")
         return resize(image, size)
 
 

@@ -82,6 +82,8 @@ class StageCheckpoints:
 
     def reopen(self, step: int) -> None:
         """Prepares to train on from `step`, setting aside the files that claim to be later."""
+        for path in self.folder.glob(".*.pth.partial"):  # left by a kill during a save
+            path.unlink()
         for path in self._periodic():
             if path > self.numbered(step):
                 path.replace(path.with_suffix(".damaged"))

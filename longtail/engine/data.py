@@ -14,6 +14,7 @@ from longtail.config import Stage
 from longtail.console import Progress
 from longtail.data.datasets import (
     Dataset,
+    all_categories,
     count_classes,
     inspect_pictures,
     load_dataset,
@@ -69,7 +70,8 @@ def check_pictures(dataset: Dataset) -> None:
 class RunData:
     """The datasets of all stages, each opened once, and the classes that they define."""
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[Stage], counted: Sequence[str] = ()) -> None:
+        """Classes come from every stage, and their statistics from the datasets in `counted`."""
         self._open = cache(open_dataset)
         self._find = cache(self._find_object_centric)
         names = dict.fromkeys(
@@ -77,8 +79,9 @@ class RunData:
         )
         if not all(cfg.DATASETS.TRAIN for _, cfg in stages):
             raise UserError("DATASETS.TRAIN is empty. Give it a dataset's name or annotation file.")
-        stores = [self._open(*name).store for name in names]
-        self.classes = count_classes(stores)
+        stores = {name: self._open(name, root).store for name, root in names}
+        own = [stores[name] for name in counted if name in stores] or list(stores.values())
+        self.classes = count_classes(own, all_categories(list(stores.values())))
         groups = self.classes.frequencies
         counts = (f"{groups.count(group):,} {name}" for group, name in FREQUENCY_GROUPS.items())
         logger.info(f"{len(self.classes):,} classes: {', '.join(counts)}.")

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from contextlib import ExitStack
 from pathlib import Path
 
 from detectron2.config import CfgNode
@@ -11,7 +10,6 @@ from detectron2.utils import comm
 from longtail import run_folder
 from longtail.classes import Classes
 from longtail.config import as_dict, stages_of
-from longtail.console import logging_to
 from longtail.data.datasets import Dataset, count_classes, open_annotations
 from longtail.engine.data import check_test_set, open_dataset
 from longtail.engine.device import choose_device
@@ -41,10 +39,7 @@ def eval_only(cfg: CfgNode, resume: bool = False) -> Path:
     if (folder / run_folder.CONFIG).exists() or run_folder.holds_a_run(folder):
         folder /= "eval"
 
-    with ExitStack() as stack:
-        if comm.is_main_process():
-            stack.enter_context(run_folder.claim(folder))
-            stack.enter_context(logging_to(folder / "log.txt"))
+    with run_folder.writing_to(folder, comm.is_main_process()):
         datasets = [open_dataset(name, cfg.DATASETS.IMAGE_ROOT) for name in cfg.DATASETS.TEST]
         classes = weights.classes or _classes_of_data(cfg, datasets[0])
         for dataset in datasets:

@@ -18,6 +18,7 @@ CANVAS_MULTIPLE = 64
 LEAST_OBJECTS, LEAST_EDGES = 1024, 2**18  # so many that few batches need another graph
 WARM_UP_STEPS = 12  # DistributedDataParallel rearranges its buckets and times itself in the first
 SIGHTINGS_BEFORE_RECORDING = 2
+SIGHTINGS_BEFORE_RETRYING = 50
 MOST_GRAPHS = 64
 
 
@@ -73,7 +74,7 @@ class Replayer:
         self, run: Callable[[Batch, bool], Losses], device: torch.device, record: Recorder
     ) -> None:
         self.run, self.record, self.static = run, record, StaticBatches(device)
-        self.replays: dict[Hashable, Callable[[], Losses] | None] = {}
+        self.replays: dict[Hashable, Callable[[], Losses]] = {}
         self._sightings: Counter[Hashable] = Counter()
         self._steps = 0
 
@@ -86,9 +87,11 @@ class Replayer:
         self._sightings[key] += 1
         self._steps += is_last
         if is_ready and key not in self.replays and len(self.replays) < MOST_GRAPHS:
-            self.replays[key] = self.record(lambda: self.run(batch, is_last))
-        replay = self.replays.get(key)
-        return replay() if replay else self.run(batch, is_last)
+            if replay := self.record(lambda: self.run(batch, is_last)):
+                self.replays[key] = replay
+            else:
+                self._sightings[key] = -SIGHTINGS_BEFORE_RETRYING
+        return self.replays[key]() if key in self.replays else self.run(batch, is_last)
 
 
 class CudaRecorder:
@@ -102,6 +105,7 @@ class CudaRecorder:
         free, _ = torch.cuda.mem_get_info()
         # A shape with no graph cannot use the pool, and needs as much again.
         if free < 2.5 * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()):
+            torch.cuda.reset_peak_memory_stats()  # the peak may have been only cuDNN's search
             return None
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         # The loader's and NCCL's threads go on using CUDA meanwhile.

@@ -1,7 +1,8 @@
 """The training loop of one stage."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Callable
 from contextlib import closing
 
 import numpy as np
@@ -42,7 +43,7 @@ def train_stage(
     loader = load_ahead(batches, steps, cfg.DATALOADER.NUM_WORKERS, device)
     with deferring_signals() as stop, closing(loader):
         for step, data in zip(steps, loader, strict=True):
-            broken.add(data.broken)
+            broken.unreported |= data.broken
             seed_torch(cfg.SEED, stage_number, step, comm.get_rank())
             metrics.add(train_step(data.parts, step))
 
@@ -52,6 +53,7 @@ def train_stage(
             logs = saves or tests or taken % LOG_PERIOD == 0 or step == first_step
             signal_number = stop.agreed(device) if logs or alone else 0
             if logs or signal_number:
+                broken.report()
                 metrics.flush(step, optimizer.base_rate * optimizer.schedule(step))
             if saves or signal_number:
                 save(taken)
@@ -71,8 +73,11 @@ class BrokenPictures:
     def __init__(self, total: int, most_share: float) -> None:
         self.total, self.most_share = total, most_share
         self.paths: set[str] = set()
+        self.unreported: dict[str, str] = {}
 
-    def add(self, reasons: Mapping[str, str]) -> None:
+    def report(self) -> None:
+        """All processes must call this at the same step."""
+        reasons, self.unreported = dict(ChainMap(*comm.all_gather(self.unreported))), {}
         for path in sorted(reasons.keys() - self.paths):
             logger.warning(f"Skipping the picture {path}: {reasons[path]}.")
             self.paths.add(path)

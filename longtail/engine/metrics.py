@@ -15,6 +15,7 @@ from torch import Tensor
 from longtail.classes import FREQUENCY_GROUPS, Classes
 from longtail.console import SECONDS_BETWEEN_LINES, duration
 from longtail.errors import UserError
+from longtail.evaluation.scoring import HEADLINE, Scores
 from longtail.files import atomic_write
 from longtail.modeling import LongTailRCNN
 from longtail.modeling.classification.base import summed_over_processes
@@ -116,6 +117,17 @@ class MetricsWriter:
                 file.write(json.dumps({"iteration": step, **values}) + "\n")
             for name, value in values.items():
                 self._events.add_scalar(name, value, step)
+
+    def write_scores(self, step: int, results: Mapping[str, Scores]) -> None:
+        """The headline figures, under detectron2's names for them."""
+        values = {
+            f"{dataset}/" * (len(results) > 1) + f"{kind}/{key}": value
+            for dataset, scores in results.items()
+            for kind, metrics in scores.items()
+            for key in HEADLINE
+            if (value := metrics[key]) is not None
+        }
+        self.write(step, values)
 
     def restart_clock(self) -> None:
         """Keeps time that was not spent training out of the estimate."""

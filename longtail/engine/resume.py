@@ -4,9 +4,11 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
+from longtail.classes import Classes
 from longtail.config import flatten, from_dict, stages_of
 from longtail.engine.checkpoints import Checkpoint, StageCheckpoints
 from longtail.errors import UserError
+from longtail.modeling.weight_files import from_checkpoint
 from longtail.run_folder import holds_a_run
 
 # Keys that change how a run is computed, watched or tested, and not what it learns.
@@ -45,7 +47,7 @@ def latest_checkpoint(folder: Path) -> Checkpoint | None:
     return max(readable, key=position)
 
 
-def check_continues(cfg: CfgNode, checkpoint: Checkpoint) -> None:
+def check_continues(cfg: CfgNode, classes: Classes, checkpoint: Checkpoint) -> None:
     """Refuses a config under which the steps already taken would have been different.
 
     So stages that have not begun are free to change, and the current one to grow longer.
@@ -73,6 +75,8 @@ def check_continues(cfg: CfgNode, checkpoint: Checkpoint) -> None:
             + "\n  ".join(changes.values())
             + "\nTo train on from its weights, give them as MODEL.WEIGHTS with a new OUTPUT_DIR."
         )
+    if from_checkpoint("", checkpoint).classes != classes:
+        raise UserError("Cannot resume: the annotations in DATASETS.TRAIN have changed.")
 
 
 def _same_so_far(old: CfgNode, new: CfgNode, step: int) -> bool:

@@ -77,7 +77,7 @@ class Outcomes:
         return np.bincount(self.object_category, weights[self.object_image], self.num_categories)
 
     def by_threshold(self, weights: np.ndarray) -> np.ndarray:
-        """AP [IoU thresholds, categories] if each image came `weights` times; NaN with no objects."""
+        """AP [IoU thresholds, categories] with each image `weights` times; NaN if undefined."""
         total = np.zeros((THRESHOLDS, self.num_categories))
         for step in range(THRESHOLDS):
             category, recall, precision = self._curve(step, weights)
@@ -86,10 +86,10 @@ class Outcomes:
             total[step] = np.bincount(category, precision * new, self.num_categories)
         return np.where(self._objects(weights) > 0, total / len(RECALLS), np.nan)
 
-    def precision_at_half(self) -> np.ndarray:
-        """[categories, recalls] at an IoU of 0.5. NaN for a category with no objects."""
+    def precision(self, step: int) -> np.ndarray:
+        """[categories, recalls] at one IoU threshold. NaN for a category with no objects."""
         weights = np.ones(self.num_images, int)
-        category, recall, precision = self._curve(0, weights)
+        category, recall, precision = self._curve(step, weights)
         curves = np.zeros((self.num_categories, len(RECALLS)))
         np.maximum.at(curves, (category, np.searchsorted(RECALLS, recall, "right") - 1), precision)
         curves = np.maximum.accumulate(curves[:, ::-1], 1)[:, ::-1]

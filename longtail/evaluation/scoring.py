@@ -56,7 +56,7 @@ class Scorer:
 
     @property
     def groups(self) -> np.ndarray:
-        """Each category's group: the file's own, or else that of its training images, or else ""."""
+        """Each category's group: the file's own, else that of its training images, else none."""
         known = self.trained_on if self.trained_on and self.trained_on.num_images else None
         counted = dict(zip(known.names, known.frequencies, strict=True)) if known else {}
         fallback = "r" if known else ""

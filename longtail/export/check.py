@@ -50,7 +50,7 @@ def detect_with_source(detector: Detector, bgr: np.ndarray) -> Output:
 
 
 def assert_agrees(found: Output, expected: Output) -> None:
-    """Rounding may reorder near ties, and so change which of two boxes survives, but only rarely."""
+    """Rounding may reorder near ties, and so change which of two boxes survives, but rarely."""
     same = (found.classes[:, None] == expected.classes) & np.isclose(
         found.scores[:, None], expected.scores, 1e-2, 1e-6
     )
@@ -61,5 +61,6 @@ def assert_agrees(found: Output, expected: Output) -> None:
     agreed, total = int(same.any(0).sum()), max(same.shape)
     if agreed < 0.95 * total:
         raise UserError(
-            f"The export agrees with its source on only {agreed} of {total} detections, and was not kept."
+            f"The export agrees with its source on only {agreed} of {total} detections, "
+            "and was not kept."
         )

@@ -11,7 +11,7 @@ from longtail.modeling.timm_backbone import TimmBackbone
 
 
 class FoldedConv2d(Conv2d):
-    """A convolution whose batch norm, of fixed statistics, scales its weights and not its output."""
+    """A convolution whose norm, of fixed statistics, scales its weights and not its output."""
 
     def forward(self, x: Tensor) -> Tensor:
         norm = self.norm

@@ -36,9 +36,9 @@ class Weights:
     """Whether names match by their ends, as in the files of detectron2's model zoo."""
     caffe2: bool = False
 
-    @property
-    def has_mask_head(self) -> bool:
-        return any("mask" in key and "attn_mask" not in key for key in self.state)
+    def has_masks_for(self, classes: Classes) -> bool:
+        same_classes = self.classes is not None and self.classes.names == classes.names
+        return same_classes and any(".mask_head." in key for key in self.state)
 
 
 def read_weights(name: str) -> Weights:
@@ -110,15 +110,29 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 class _ArraysOnly(pickle.Unpickler):
-    _ALLOWED = re.compile(
-        r"collections OrderedDict|_codecs encode|numpy (ndarray|dtype)"
-        r"|numpy\._?core\.(multiarray (_reconstruct|scalar)|numeric _frombuffer)"
-    )
+    """Builds arrays of numbers and nothing else: an array of objects could hold forged ones."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if not self._ALLOWED.fullmatch(f"{module} {name}"):
-            raise pickle.UnpicklingError(f"{module}.{name}")
-        return super().find_class(module, name)
+        allowed = {
+            "collections.OrderedDict": dict,
+            "_codecs.encode": lambda text, _: text.encode("latin1"),
+            "numpy.ndarray": None,
+            "numpy.dtype": _numeric_dtype,
+            "numpy._reconstruct": lambda *_: np.empty(0),
+            "numpy._frombuffer": lambda data, dtype, shape, order: np.frombuffer(
+                data, dtype
+            ).reshape(shape, order=order),
+            "numpy.scalar": lambda *_: None,
+        }
+        if (key := f"{module.partition('.')[0]}.{name}") not in allowed:
+            raise pickle.UnpicklingError(key)
+        return allowed[key]
+
+
+def _numeric_dtype(code: str, *_: object) -> np.dtype:
+    if not re.fullmatch(r"[biuf]\d", code):
+        raise pickle.UnpicklingError(code)
+    return np.dtype(code, copy=True)
 
 
 def _fetch(address: str) -> Path:

@@ -26,7 +26,10 @@ _STYLE = {
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "font.size": 10,
     "grid.color": "#eceef1",
+    "legend.columnspacing": 1,
     "legend.frameon": False,
+    "legend.handlelength": 1,
+    "legend.handletextpad": 0.4,
     "svg.fonttype": "none",
     "svg.hashsalt": "longtail",
     "text.parse_math": False,
@@ -39,14 +42,7 @@ def _chart(draw: Callable[P, Axes]) -> Callable[P, bytes]:
         with matplotlib.rc_context(_STYLE):
             axes, file = draw(*args, **kwargs), io.BytesIO()
             if axes.get_legend_handles_labels()[0]:
-                axes.legend(
-                    loc="lower left",
-                    bbox_to_anchor=(0, 1),
-                    ncols=5,
-                    columnspacing=1,
-                    handlelength=1,
-                    handletextpad=0.4,
-                )
+                axes.figure.legend(loc="outside upper center", ncols=5)
             axes.figure.savefig(file, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
         return file.getvalue()
 

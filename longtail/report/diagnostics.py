@@ -137,9 +137,11 @@ def errors(analysis: Analysis) -> Iterator[Chart]:
             str(v): [own[v] for own in by_group.values()] for v in Verdict if v not in impossible
         }
         yield Chart(title, "", charts.shares(list(by_group), series, f"% of {what}"))
-    curves = analysis.outcomes["bbox"].precision_at_half()
-    lines = {
-        title: (RECALLS, curves[mask].mean(0)) for title, mask in _present_groups(analysis).items()
-    }
-    note = "At an IoU of 0.5, averaged over each group's classes."
-    yield Chart("Precision and recall", note, charts.lines(lines, "recall", "precision"))
+    groups = _present_groups(analysis)
+    for step, iou in ((0, 0.5), (5, 0.75)):
+        curves = analysis.outcomes["bbox"].precision(step)
+        lines = {title: (RECALLS, curves[mask].mean(0)) for title, mask in groups.items()}
+        svg = charts.lines(lines, "recall", "precision")
+        yield Chart(
+            f"Precision and recall at an IoU of {iou}", "The mean of each group's classes.", svg
+        )

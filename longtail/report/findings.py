@@ -17,7 +17,7 @@ def findings(run: SavedRun, analysis: Analysis | None) -> Iterator[str]:
         return
     box = run.scores["bbox"]
     if (box["AP50"] or 0) < _NOTHING_LEARNED:
-        yield f"Box AP50 is {box['AP50'] or 0:.1f}: the model has learned next to nothing yet. Train for longer."
+        yield f"Box AP50 is {box['AP50'] or 0:.1f}: the model has learned next to nothing yet."
         return
     by_group = {
         title: ap for key, title in FREQUENCY_GROUPS.items() if (ap := box[f"AP{key}"]) is not None
@@ -65,10 +65,10 @@ def _remedy(run: SavedRun, verdict: Verdict) -> str:
             return (
                 f"Most is lost in classifying. Add {' or '.join(untried)} to the config's _BASE_."
             )
-        return "Most is lost in classifying. Try TEST.NORCAL_GAMMA 0.6, or more object-centric pictures."
+        return "Most is lost in classifying. Try parts/norcal, or more object-centric pictures."
     if verdict == Verdict.LOOSE_BOX:
         sharing = head.SHARING
         if not (sharing.ALPHA or sharing.GROUP_BY or sharing.MERGE or head.CLS_AGNOSTIC_BBOX_REG):
             return "Most is lost to loose boxes. Add parts/cab to the config's _BASE_."
         return "Most is lost to loose boxes, with regressors already shared. Try parts/cascade."
-    return "Most is lost to objects that get no confident box. Try a longer schedule, or larger images."
+    return "Most is lost to objects with no confident box. Try more steps, or larger images."

@@ -19,6 +19,7 @@ from longtail.errors import UserError
 from longtail.evaluation.errors import Verdict
 from longtail.names import FIXED_BOXES
 from longtail.report.saved_run import Analysis, SavedRun
+from longtail.run_folder import PSEUDO_LABELS
 
 _COUNT, _SIDE = 10, 280
 _TRUTH, _ALARM = (90, 220, 90), (80, 70, 240)
@@ -94,7 +95,7 @@ def sample_mosaics(run: SavedRun, pictures: ObjectCentric | None) -> Iterator[Ph
     if mosaic.BOXES in FIXED_BOXES and pictures:
         tiles = FixedTiles(pictures, fixed_boxes(mosaic.BOXES, mosaic.CROP))
     else:
-        own = str(run.folder / name / "pseudo_labels.json")
+        own = str(run.folder / name / PSEUDO_LABELS)
         tiles = LabelledTiles(
             load_dataset(mosaic.BOXES if mosaic.BOXES.endswith(".json") else own), run.classes.names
         )

@@ -104,13 +104,11 @@ def label_pictures(
                     os.fsdecode(pictures.paths[one.picture]), output.parent.resolve()
                 )
                 file.add(name, one.size, np.array(one.boxes), one.classes)
-        if not file.annotations:
+        if not file.num_objects:
             raise UserError("The detector found no box. Lower PSEUDO_LABELS.THRESHOLD.")
         file.write(output)
         shutil.rmtree(work)
-        counts = (
-            f"{len(file.annotations):,} boxes in {len(file.images):,} of {len(pictures):,} pictures"
-        )
+        counts = f"{file.num_objects:,} boxes in {len(file.images):,} of {len(pictures):,} pictures"
         logger.info(f"{output} has {counts}.")
     comm.synchronize()
 
