@@ -124,7 +124,7 @@ def stock_training(annotations: str, weights: str, batch: int, warm: int, timed:
     def step(inputs: list[Any]) -> None:
         optimizer.zero_grad()
         with autocast:
-            loss = sum(model(inputs).values())
+            loss = torch.stack(list(model(inputs).values())).sum()
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()

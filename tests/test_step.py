@@ -1,6 +1,7 @@
 """The training step: fixed shapes, accumulation, replay and compilation."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -109,9 +110,11 @@ def test_compiled_regions_are_whole_and_serve_every_shape(monkeypatch):
     for module in (ops.pyramid, ops.mask_targets):
         monkeypatch.setattr(module, "in_use", lambda mask: torch.arange(mask.numel()))
     cfg = tiny_config(CAB)
-    model = enliven(LongTailRCNN(cfg))
+    model = enliven(LongTailRCNN(cfg)).to(memory_format=torch.channels_last)
     plain = make_step(copy.deepcopy(model), cfg)
-    compiled = make_step(model, cfg, compiled=Compiled(model, "eager"))
+    compiled = make_step(
+        model, cfg, compiled=Compiled(model, "inductor" if shutil.which("g++") else "aot_eager")
+    )
     torch._dynamo.utils.counters.clear()
     for number, size in enumerate([(128, 192), (256, 128), (192, 192)]):
         batch, losses = batch_of((*size, 3 + number), (90, 70, 1)), []
@@ -120,7 +123,10 @@ def test_compiled_regions_are_whole_and_serve_every_shape(monkeypatch):
                 torch.manual_seed(number)
                 losses.append(step([batch], number))
         torch.testing.assert_close(*losses)
-    assert not torch._dynamo.utils.counters["graph_break"]
+    counters = torch._dynamo.utils.counters
+    assert (
+        counters["frames"]["ok"] == counters["frames"]["total"] > 7 and not counters["graph_break"]
+    )
     assert "normalize" not in vars(model)
 
 

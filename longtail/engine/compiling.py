@@ -20,7 +20,8 @@ from longtail.modeling.rpn import BatchedRPN
 BREAK_EVEN_PIXELS = 10**11
 
 # Block by block, equal blocks compile once, and each block's gradients are on their way to the
-# other processes while the next block's are computed.
+# other processes while the next block's are computed. A timm backbone is left out: a Swin's
+# windows take minutes to trace with symbolic sizes, and are traced again for new shapes.
 _REGIONS: dict[type, tuple[str, ...]] = {
     LongTailRCNN: ("normalize",),
     CNNBlockBase: ("forward",),
@@ -55,6 +56,7 @@ class Compiled:
         for module, name, form in self._forms:
             setattr(module, name, form)
         dynamo = {"recompile_limit": 64, "specialize_float": True, "optimize_ddp": False}
+        dynamo["suppress_errors"] = True  # a region that fails to compile runs as it is, and warns
         try:
             with torch._dynamo.config.patch(dynamo), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
                 yield
@@ -64,7 +66,4 @@ class Compiled:
 
 
 def _regions_of(module: nn.Module) -> tuple[str, ...]:
-    kind = type(module)
-    if kind.__module__.startswith("timm.") and kind.__name__.endswith("Block"):
-        return ("forward",)
-    return next((names for base, names in _REGIONS.items() if issubclass(kind, base)), ())
+    return next((names for kind, names in _REGIONS.items() if isinstance(module, kind)), ())

@@ -34,20 +34,12 @@ class FeaturePyramidNetwork(FPN):
         for name, lateral, output in layers:
             x = lateral(stages[name])
             if coarser is not None:
-                x = _add_upsampled(x, coarser)
+                x = x + F.interpolate(coarser, scale_factor=2.0)
                 x = x / 2 if self._fuse_type == "avg" else x
             coarser = x
             maps.insert(0, output(x))
-        maps.append(F.max_pool2d(maps[-1], kernel_size=1, stride=2))
+        maps.append(maps[-1][:, :, ::2, ::2].clone())  # max pooling or a view breaks the compiler
         return dict(zip(self._out_features, maps, strict=True))
-
-
-def _add_upsampled(fine: Tensor, coarse: Tensor) -> Tensor:
-    """Nearest upsampling as a broadcast, whose gradient is a plain sum."""
-    batch, channels, height, width = coarse.shape
-    blocks = fine.permute(0, 2, 3, 1).reshape(batch, height, 2, width, 2, channels)
-    blocks = blocks + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]
-    return blocks.reshape(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
 
 
 def build_backbone(cfg: CfgNode) -> FeaturePyramidNetwork:
