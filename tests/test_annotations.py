@@ -95,6 +95,10 @@ EXPORTS = {
     "zero areas": each("annotations", area=0),
     "no boxes": without("annotations", "bbox"),
     "numbers in quotes": each("images", height="20", width=30.0),
+    "whole numbers with points": each(
+        "annotations", iscrowd=0.0, image_id=lambda a: 1.0 * a["image_id"]
+    ),
+    "spaces round a name": each("categories", name=lambda c: f" {c['name']}\xa0"),
     "null lists": each("images", neg_category_ids=None, coco_url=None),
     "Roboflow's parent": lambda file: (
         each("categories", supercategory="pets")(file),
@@ -168,6 +172,11 @@ def test_a_file_that_is_not_json_is_named(content, tmp_path):
     (tmp_path / "bad.json").write_bytes(content)
     with pytest.raises(UserError, match=r"bad\.json"):
         load_store(tmp_path / "bad.json")
+
+
+def test_the_place_of_a_fault_is_shown(tmp_path):
+    with pytest.raises(UserError, match=r"near .*area.: NaN"):
+        load(tmp_path, each("annotations", area=float("nan")))
 
 
 anything = st.recursive(

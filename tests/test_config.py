@@ -91,6 +91,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(key, value):
         validate(load_config("smoke", [key, value]))
 
 
+@pytest.mark.parametrize("text", ["", "_BASE_:"])
+def test_a_config_with_no_model_is_pointed_to_a_recipe(text, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UserError, match="_BASE_: own_data"):
+        validate(load_config(str(tmp_path / "c.yaml")))
+
+
 def test_a_fault_in_the_last_stage_is_found_at_once():
     with pytest.raises(UserError, match=r"Stage scenes: SOLVER\.MAX_ITER"):
         validate(load_config("smoke", ["STAGES.scenes.SOLVER.MAX_ITER", 0]))

@@ -125,9 +125,8 @@ def _merge_file(cfg: CfgNode, path: Path, children: tuple[Path, ...]) -> None:
     content = _parse_yaml(path.read_bytes(), str(path)) or {}
     if not isinstance(content, dict):
         raise UserError(f"{path} must be a yaml mapping of keys to values.")
-    bases = content.pop("_BASE_", ())
     try:
-        for base in [bases] if isinstance(bases, str) else bases:
+        for base in coerce("_BASE_", content.pop("_BASE_", None), ()):
             _merge_file(cfg, _find(base, path.parent), (*children, path.resolve()))
         for key, value in content.items():
             set_key(cfg, str(key), value)

@@ -151,6 +151,11 @@ _RANGES: list[tuple[str, str, Callable[[Any], bool]]] = [
 
 def validate(cfg: CfgNode) -> None:
     """Checks every stage, and raises one error that lists all that is wrong."""
+    if not cfg.MODEL.FPN.IN_FEATURES:
+        raise UserError(
+            "MODEL.FPN.IN_FEATURES is empty, and only models with an FPN are supported. "
+            "Start the config from a recipe, as with `_BASE_: own_data`."
+        )
     problems = [
         f"STAGES.{name}.{key} cannot differ between stages: set it for the whole run."
         for name, overrides in cfg.STAGES.items()

@@ -1,6 +1,7 @@
 """Checks an annotation file's records, mends what has only one reading, and makes the store."""
 
 import io
+import unicodedata
 from collections import Counter
 from itertools import chain
 from operator import itemgetter
@@ -118,6 +119,8 @@ def _distinct_categories(
     categories: list[Category], used: set[Id], repairs: Counter[str]
 ) -> tuple[list[Category], dict[Id, int]]:
     """One category for each name, in order of id, and each id's place among them."""
+    for category in categories:  # so that two files agree on a name
+        category.name = unicodedata.normalize("NFC", category.name).replace("\xa0", " ").strip()
     parents = {c.supercategory for c in categories if c.supercategory != c.name}
     parents |= {c.name for c in categories if c.supercategory == "none"} & {
         c.supercategory for c in categories

@@ -1,6 +1,7 @@
 """The records of an LVIS- or COCO-format file, as leniently as exports write them."""
 
 import gc
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,7 +35,7 @@ class Annotation(Struct, gc=False):
     category_id: Id
     bbox: tuple[float, ...] | None = None
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     segmentation: Raw = NULL
     attributes: Raw = NULL
 
@@ -75,7 +76,9 @@ def read_json(path: Path, kind: type[T], description: str) -> T:
     except msgspec.ValidationError as error:
         raise UserError(f"{path} is not {description}: {error}.") from error
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not a whole JSON file in UTF-8: {error}.") from error
+        at = [int(place) for place in re.findall(r"\(byte (\d+)\)", str(error))]
+        near = "".join(f", near {text[max(n - 24, 0) : n + 16].decode('latin1')!r}" for n in at)
+        raise UserError(f"{path} is not a whole JSON file in UTF-8: {error}{near}.") from error
 
 
 def as_raw(value: Any) -> Raw:
