@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -142,6 +143,9 @@ def main() -> None:
                         *in_fresh_process("host.py", "command", make(count), folder / "cache"),
                     ]
                 rows.append([title, *figures])
+                print(
+                    *(round(x, 2) if isinstance(x, float) else x for x in rows[-1]), file=sys.stderr
+                )
     print(f"{hardware()}\n{table(['command', *['images', 's', 'GiB'] * 2], rows)}")
 
 

@@ -13,6 +13,7 @@ from pycocotools.cocoeval import COCOeval
 from longtail.cli import main
 from longtail.data.cache import load_store
 from longtail.errors import UserError
+from longtail.evaluation import matching
 from longtail.evaluation import protocol as protocols
 from longtail.evaluation.errors import Verdict, classify_errors
 from longtail.evaluation.matching import build_task
@@ -138,6 +139,7 @@ def assert_equal_to_lvis(tmp_path, truth, results, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_lvis_ap_equals_the_lvis_packages(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(matching, "_DETECTIONS_AT_ONCE", 100**seed)
     rng = np.random.default_rng(seed)
     truth = random_truth(True, rng)
     assert_equal_to_lvis(tmp_path, truth, random_results(truth, rng), monkeypatch)

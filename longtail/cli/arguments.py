@@ -1,6 +1,6 @@
-"""Argument checks that several commands share."""
+"""Arguments and checks that several commands share."""
 
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +14,11 @@ def at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return number
+
+
+def add_set_option(parser: ArgumentParser) -> None:
+    meaning, names = "override a key of the checkpoint's config", ("KEY", "VALUE")
+    parser.add_argument("--set", nargs=2, action="extend", default=[], metavar=names, help=meaning)
 
 
 def refuse_to_overwrite(path: Path) -> None:

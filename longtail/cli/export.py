@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from longtail.cli.arguments import add_set_option
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
@@ -12,14 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--format", choices=("detectron2", "onnx"), default="detectron2", help="default %(default)s"
     )
     add("--picture", help="to check the export on; default: a generated one")
-    add(
-        "--set",
-        nargs=2,
-        action="extend",
-        default=[],
-        metavar=("KEY", "VALUE"),
-        help="override a key of the checkpoint's config",
-    )
+    add_set_option(parser)
 
 
 def run(args: Namespace) -> None:

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from longtail.cli.arguments import add_set_option
 from longtail.errors import UserError
 
 
@@ -13,14 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--output", type=Path, required=True, metavar="DIR")
     add("--threshold", type=float, default=0.3, help="the least score that is drawn (%(default)s)")
     add("--no-pictures", action="store_true", help="write only predictions.json")
-    add(
-        "--set",
-        nargs=2,
-        action="extend",
-        default=[],
-        metavar=("KEY", "VALUE"),
-        help="override a key of the checkpoint's config",
-    )
+    add_set_option(parser)
 
 
 def run(args: Namespace) -> None:

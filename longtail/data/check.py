@@ -1,7 +1,7 @@
 """Looking a dataset over before any training."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -38,43 +38,29 @@ class Findings:
     faults: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        lines = []
-        if self.classes:
-            rows = sorted(self.classes, key=lambda row: -row.instances)
-            most, has_pictures = (
-                np.log1p(max(rows[0].instances, 1)),
-                rows[0].object_centric is not None,
-            )
-            header = [
-                "class",
-                "instances (log scale)",
-                "group",
-                "images",
-                "instances",
-                "object-centric",
-            ]
-            cells = [
-                [
-                    row.name,
-                    "█" * round(24 * np.log1p(row.instances) / most),
-                    *list(vars(row).values())[1:],
-                ]
-                for row in rows
-            ]
-            columns = slice(None if has_pictures else -1)
-            groups = ", ".join(
-                f"{self.groups[key]:,} {name}" for key, name in FREQUENCY_GROUPS.items()
-            )
-            lines += [
-                table(header[columns], [row[columns] for row in cells], labels=3),
-                f"\n{self.images:,} images with {self.labels} labels; "
-                f"{self.objects:,} objects, {self.with_masks:,} with masks.",
-                f"{len(rows):,} classes: {groups}.",
-            ]
+        lines = [self._histogram(), self._totals()] if self.classes else []
         lines += self.notes
         lines += [f"Repaired: {repair}: {count:,}." for repair, count in self.repaired.items()]
         lines += [f"Fault: {fault}" for fault in self.faults] or ["No faults."]
         return "\n".join(lines)
+
+    def _histogram(self) -> str:
+        rows = sorted(self.classes, key=lambda row: -row.instances)
+        unit = np.log1p(max(rows[0].instances, 1)) / 24
+        header = ["class", "log scale", "group", "images", "instances", "object-centric"]
+        shown = len(header) - (rows[0].object_centric is None)
+        cells = (
+            [row.name, "█" * round(np.log1p(row.instances) / unit), *astuple(row)[1:]][:shown]
+            for row in rows
+        )
+        return table(header[:shown], cells, labels=3)
+
+    def _totals(self) -> str:
+        groups = (f"{self.groups[key]:,} {name}" for key, name in FREQUENCY_GROUPS.items())
+        return (
+            f"\n{self.images:,} images with {self.labels} labels; {self.objects:,} objects, "
+            f"{self.with_masks:,} with masks.\n{len(self.classes):,} classes: {', '.join(groups)}."
+        )
 
 
 def check(annotations: Path, images: Path | None, object_centric: Sequence[str]) -> Findings:

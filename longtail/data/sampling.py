@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from longtail.data.store import ranks
+
 # LVIS's threshold of 0.001 repeats the classes that are in under 100 of its 100,000 images.
 AUTO_REPEAT_IMAGES = 100
 
@@ -38,5 +40,5 @@ def few_shot(classes: np.ndarray, shots: int | np.ndarray, rng: np.random.Genera
     """Which objects to keep so that each class has at most its `shots`, drawn at random."""
     order = np.lexsort((rng.random(len(classes)), classes))
     rank = np.empty(len(classes), int)
-    rank[order] = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])
+    rank[order] = ranks(classes[order])
     return rank < (shots[classes] if isinstance(shots, np.ndarray) else shots)

@@ -100,6 +100,11 @@ def owners(list_starts: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(list_starts) - 1), np.diff(list_starts))
 
 
+def ranks(keys: np.ndarray) -> np.ndarray:
+    """How many equal keys come before each of the sorted `keys`."""
+    return np.arange(len(keys)) - np.searchsorted(keys, keys)
+
+
 def join(lists: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
     """A column of lists, and its starts."""
     return np.fromiter(chain.from_iterable(lists), np.int32), starts(map(len, lists))

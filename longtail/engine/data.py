@@ -143,10 +143,8 @@ class RunData:
         datasets, loader = self.train(cfg), cfg.DATALOADER
         labels, groups = object_labels(datasets, self.classes.names), cfg.DATASETS.TRAIN_GROUPS
         labels[~np.isin(self.classes.frequencies, list(groups))[labels]] = -1
-        if cfg.DATASETS.TRAIN_SHOTS:
-            labels[
-                ~few_shot(labels, cfg.DATASETS.TRAIN_SHOTS, np.random.default_rng(cfg.SEED))
-            ] = -1
+        if shots := cfg.DATASETS.TRAIN_SHOTS:
+            labels[~few_shot(labels, shots, np.random.default_rng(cfg.SEED))] = -1
         if not (labels >= 0).any():
             within = f" in DATASETS.TRAIN_GROUPS {groups}" * (len(groups) < 3)
             raise UserError(f"DATASETS.TRAIN has no objects{within}: {some(cfg.DATASETS.TRAIN)}.")

@@ -3,7 +3,7 @@
 import glob
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import hotcoco
@@ -25,31 +25,22 @@ _DRAWN_SIDES = (480, 1600)  # the long side: enough for captions, and not too mu
 
 def find_inputs(inputs: Sequence[str], output: Path) -> list[Path]:
     """The files named, and the pictures in the folders and matching the patterns, each once."""
-    found: dict[Path, None] = {}
+    drawings, found = output.resolve() / "pictures", []
     for text in inputs:
         path = Path(text).expanduser()
-        matches = (
-            [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-        )
-        inner = [
-            file
-            for match in matches
-            for file in (sorted(match.rglob("*")) if match.is_dir() else [match])
-        ]
-        pictures = (
-            [path]
-            if path.is_file()
-            else [
-                file
-                for file in inner
-                if is_picture_name(file.name)
-                and not file.absolute().is_relative_to(output.absolute() / "pictures")
-            ]
-        )
+        inner = (file for file in _matches(path) if not file.resolve().is_relative_to(drawings))
+        pictures = [path] if path.is_file() else sorted(inner)
         if not pictures:
             raise UserError(f"There are no pictures at {text}.")
-        found |= dict.fromkeys(Path(os.path.abspath(picture)) for picture in pictures)
-    return list(found)
+        found += [Path(os.path.abspath(picture)) for picture in pictures]
+    return list(dict.fromkeys(found))
+
+
+def _matches(pattern: Path) -> Iterator[Path]:
+    names = [pattern] if pattern.exists() else glob.glob(str(pattern), recursive=True)
+    for path in map(Path, names):
+        files = path.rglob("*") if path.is_dir() else [path]
+        yield from (file for file in files if is_picture_name(file.name))
 
 
 def predict(
@@ -59,9 +50,7 @@ def predict(
 
     Returns how many of the pictures could not be read.
     """
-    pictures, usable = usable_pictures(
-        "the pictures", np.array([os.fsencode(path) for path in paths])
-    )
+    pictures, usable = usable_pictures("the pictures", np.array(list(map(os.fsencode, paths))))
     root = Path(os.path.commonpath([path.parent for path in paths]))
     names = [paths[row].relative_to(root) for row in usable]
     info = {"description": "Model-labelled detections", "image_root": str(root)}
@@ -91,13 +80,11 @@ def draw_found(
     size, rows = pictures.sizes[image], np.flatnonzero(found.scores >= threshold)
     scale = np.clip(size.max(), *_DRAWN_SIDES) / size.max()
     height, width = np.rint(size * scale).astype(int).clip(1).tolist()
-    rles = (
-        [{"size": size.tolist(), "counts": found.masks[row]} for row in rows] if found.masks else []
-    )
+    masks = [found.masks[row] for row in rows] if found.masks else []
     return draw(
         pictures.picture(image).pixels((height, width)),
         found.boxes[rows] * scale,
         [class_colour(label) for label in found.classes[rows]],
         [f"{names[found.classes[row]]} {found.scores[row]:.2f}" for row in rows],
-        map(hotcoco.mask.decode, rles),
+        (hotcoco.mask.decode({"size": size.tolist(), "counts": mask}) for mask in masks),
     )

@@ -4,13 +4,14 @@ A detector reports hundreds of faint boxes an image, so only its confident ones 
 class with n objects, the n best. This is Hoiem et al.'s rule (2012), and needs no threshold.
 """
 
+from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
 import hotcoco
 import numpy as np
 
-from longtail.data.store import Store
+from longtail.data.store import Store, ranks
 from longtail.evaluation.matching import Task
 from longtail.evaluation.outcomes import Outcomes
 from longtail.evaluation.results import Results
@@ -43,50 +44,45 @@ class Errors(NamedTuple):
 
 def classify_errors(store: Store, results: Results, task: Task, outcomes: Outcomes) -> Errors:
     judged = np.flatnonzero(outcomes.right[0] | outcomes.wrong[0])
-    category = outcomes.category[judged]
-    rank = np.arange(len(judged)) - np.searchsorted(category, category)
-    judged = judged[
-        rank < np.bincount(outcomes.object_category, minlength=task.num_categories)[category]
-    ]
+    quota = np.bincount(outcomes.object_category, minlength=task.num_categories)
+    judged = judged[ranks(outcomes.category[judged]) < quota[outcomes.category[judged]]]
     confident, matched = outcomes.row[judged], outcomes.matched[judged]
+    boxes, category = task.detections.boxes[confident], task.detections.category[confident]
 
-    objects, taken_for = (
-        np.full(len(store.category), Verdict.MISSED),
-        np.full(len(store.category), -1),
-    )
+    taken_for = _best_category_on_each_object(store, results)
+    is_mistaken = (taken_for >= 0) & (taken_for != store.category)
+    objects = np.where(is_mistaken, Verdict.WRONG_CLASS, Verdict.MISSED)
     detections = np.full(len(confident), Verdict.BACKGROUND)
-    by_image = zip(
-        _rows_by_image(task.detections.image[confident], len(store)),
-        _rows_by_image(results.image, len(store)),
-        strict=True,
-    )
-    for image, (own, every) in enumerate(by_image):
-        there = store.objects(image)
-        if not (len(there) and len(every)):
-            continue
-        # What an object was taken for is looked up among all detections, checked or not.
-        covers = _iou(results.boxes[every], store.boxes[there]) >= HIT
-        best = every[np.where(covers, results.scores[every, None], -np.inf).argmax(0)]
-        taken_for[there] = np.where(covers.any(0), results.category[best], -1)
-        objects[there[(taken_for[there] >= 0) & (taken_for[there] != store.category[there])]] = (
-            Verdict.WRONG_CLASS
+    for own, there in _by_image(store, task.detections.image[confident]):
+        iou = _iou(boxes[own], store.boxes[there])
+        same = iou * (category[own, None] == store.category[there])
+        loose = (same >= NEAR) & (same < HIT) & (matched[own, None] < 0)
+        objects[there[loose.any(0)]] = Verdict.LOOSE_BOX
+        detections[own] = np.select(
+            [same.max(1) >= HIT, iou.max(1) >= HIT, loose.any(1)],
+            [Verdict.DUPLICATE, Verdict.WRONG_CLASS, Verdict.LOOSE_BOX],
+            Verdict.BACKGROUND,
         )
-        if len(own):
-            iou = _iou(task.detections.boxes[confident[own]], store.boxes[there])
-            same = iou * (task.detections.category[confident[own], None] == store.category[there])
-            loose = (same >= NEAR) & (matched[own, None] < 0)
-            objects[there[(loose & (same < HIT)).any(0)]] = Verdict.LOOSE_BOX
-            kinds = [same.max(1) >= HIT, iou.max(1) >= HIT, loose.any(1)]
-            verdicts = [Verdict.DUPLICATE, Verdict.WRONG_CLASS, Verdict.LOOSE_BOX]
-            detections[own] = np.select(kinds, verdicts, Verdict.BACKGROUND)
     objects[matched[matched >= 0]] = detections[matched >= 0] = Verdict.CORRECT
     return Errors(np.where(store.crowd, -1, objects), taken_for, confident, detections)
 
 
-def _rows_by_image(images: np.ndarray, count: int) -> list[np.ndarray]:
-    return np.split(
-        np.argsort(images, kind="stable"), np.bincount(images, minlength=count).cumsum()[:-1]
-    )
+def _best_category_on_each_object(store: Store, results: Results) -> np.ndarray:
+    """Among all detections, since a mistaken class is seldom one that the image was checked for."""
+    categories = np.full(len(store.category), -1)
+    for own, there in _by_image(store, results.image):
+        covers = _iou(results.boxes[own], store.boxes[there]) >= HIT
+        best = own[np.where(covers, results.scores[own, None], -np.inf).argmax(0)]
+        categories[there] = np.where(covers.any(0), results.category[best], -1)
+    return categories
+
+
+def _by_image(store: Store, images: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each image that has both: its rows of `images`, and its objects."""
+    ends = np.bincount(images, minlength=len(store)).cumsum()
+    for image, rows in enumerate(np.split(np.argsort(images, kind="stable"), ends[:-1])):
+        if len(rows) and len(objects := store.objects(image)):
+            yield rows, objects
 
 
 def _iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:

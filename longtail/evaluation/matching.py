@@ -5,7 +5,9 @@ evaluators mistake an id of 0 for no match, and repeated ids for one object.
 """
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import hotcoco
@@ -14,9 +16,11 @@ import numpy as np
 
 from longtail.data.records import RunLengths, without_gc
 from longtail.data.segmentation import as_rle
-from longtail.data.store import Store
+from longtail.data.store import Store, owners
 from longtail.errors import UserError
 from longtail.evaluation.results import Results
+
+_DETECTIONS_AT_ONCE = 60_000
 
 
 @dataclass(frozen=True)
@@ -48,38 +52,70 @@ class Task:
         return "bbox" if self.objects.masks is None else "segm"
 
 
+def tasks_in_pieces(
+    store: Store, results: Results, rows: np.ndarray, kind: str, federated: bool
+) -> Iterator[Task]:
+    """A few categories at a time, which are scored apart anyway, so that memory stays bounded."""
+    counts = np.bincount(results.category[rows], minlength=len(store.categories))
+    edges = np.flatnonzero(np.diff(counts.cumsum() // _DETECTIONS_AT_ONCE)) + 1
+    for start, stop in pairwise([0, *edges.tolist(), len(counts)]):
+        yield build_task(store, results, rows, kind, federated, range(start, stop))
+
+
 @without_gc()
 def build_task(
-    store: Store, results: Results, rows: np.ndarray, kind: str, federated: bool
+    store: Store,
+    results: Results,
+    rows: np.ndarray,
+    kind: str,
+    federated: bool,
+    categories: range | None = None,
 ) -> Task:
-    """The store's objects and `rows` of the results, which must all be of checked classes."""
-    sizes, image = np.array(store.sizes), results.image[rows]
-    boxes, crowd = results.boxes[rows], store.crowd
+    """The store's objects and `rows` of the results, which must all be of checked classes.
+
+    With `categories`, it has only those, numbered from 0.
+    """
+    categories = categories or range(len(store.categories))
+    first = categories.start
+
+    def are_wanted(column: np.ndarray) -> np.ndarray:
+        return (first <= column) & (column < categories.stop)
+
+    rows, own = rows[are_wanted(results.category[rows])], np.flatnonzero(are_wanted(store.category))
+    sizes, boxes, crowd = np.array(store.sizes), results.boxes[rows], store.crowd[own]
     areas, object_masks, masks = boxes[:, 2] * boxes[:, 3], None, None
     if kind == "segm":
         masks = _detection_masks(results, rows, sizes)
         areas = hotcoco.mask.area(masks).astype(float) if masks else areas
         boxes = np.nan_to_num(boxes)
-        object_masks = [_object_mask(store, i) for i in range(len(store.category))]
-        crowd = crowd | (np.diff(store.mask_starts) == 0)  # with no mask, neither missed nor found
+        object_masks = [_object_mask(store, index) for index in own.tolist()]
+        crowd |= np.diff(store.mask_starts)[own] == 0  # with no mask, neither missed nor found
+    sizes[sizes[:, 0] == 0] = 2**12  # of no stated size and with no detection: any size will do
 
     # The lvis package drops empty detections once it has applied the cap. pycocotools keeps them.
     keep = np.flatnonzero(areas > 0) if federated else np.arange(len(rows))
     detections = Instances(
-        image[keep],
-        results.category[rows[keep]],
+        results.image[rows[keep]],
+        results.category[rows[keep]] - first,
         boxes[keep],
         areas[keep],
         None if masks is None else [masks[row] for row in keep.tolist()],
         scores=results.scores[rows[keep]],
     )
     objects = Instances(
-        store.object_images, store.category, store.boxes, store.areas, object_masks, crowd=crowd
+        store.object_images[own],
+        store.category[own] - first,
+        store.boxes[own],
+        store.areas[own],
+        object_masks,
+        crowd=crowd,
     )
-    partly = np.split(store.not_exhaustive, store.not_exhaustive_starts[1:-1])
-    not_exhaustive = [part.tolist() for part in partly] if federated else None
-    sizes[sizes[:, 0] == 0] = 2**12  # of no stated size and with no detection: any size will do
-    return Task(sizes, len(store.categories), objects, detections, not_exhaustive)
+    partly: list[list[int]] = [[] for _ in sizes]
+    wanted = are_wanted(store.not_exhaustive)
+    pairs = owners(store.not_exhaustive_starts)[wanted], store.not_exhaustive[wanted] - first
+    for image, category in np.transpose(pairs).tolist():
+        partly[image].append(category)
+    return Task(sizes, len(categories), objects, detections, partly if federated else None)
 
 
 def _detection_masks(results: Results, rows: np.ndarray, sizes: np.ndarray) -> list[Any]:

@@ -1,7 +1,11 @@
 """Which detections were right, and AP from that under any weighting of the images."""
 
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -55,45 +59,71 @@ class Outcomes:
         )
 
     @cached_property
-    def _starts(self) -> np.ndarray:
-        return np.searchsorted(self.category, np.arange(self.num_categories))
+    def _events(self) -> list["_Events"]:
+        starts = np.searchsorted(self.category, np.arange(self.num_categories))
+        events = []
+        for right, wrong in zip(self.right, self.wrong, strict=True):
+            rows, ignored = np.flatnonzero(right), np.flatnonzero(~right & ~wrong)
+            category = self.category[rows]
+            spans = np.stack([starts[category], rows + 1])
+            among = (np.searchsorted(part, spans) for part in (rows, ignored))
+            events.append(_Events(category, self.image[rows], self.image[ignored], spans, *among))
+        return events
 
-    def _curve(self, step: int, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-        """At each right detection: its category, the recall, and the best precision from there."""
-        rows, own = np.flatnonzero(self.right[step]), weights[self.image]
-        category = self.category[rows]
-        hits, misses = (
-            (total := np.concatenate([[0], (own * flags[step]).cumsum()]))[rows + 1]
-            - total[self._starts[category]]
-            for flags in (self.right, self.wrong)
-        )
-        objects = self._objects(weights)
-        precision = hits / np.maximum(hits + misses, 1)
-        # Lowering each category by 2 keeps a running maximum from leaking into the one before.
-        envelope = np.maximum.accumulate((precision - 2 * category)[::-1])[::-1] + 2 * category
-        return category, hits / np.maximum(objects[category], 1), envelope
+    def _curves(self, weights: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+        """For each IoU threshold, at each right detection: category, recall and best precision."""
+        objects, everything = self._objects(weights).clip(1), _running(weights[self.image])
+        for at in self._events:
+            hits = _within(_running(weights[at.right_images]), at.right_spans)
+            ignored = _within(_running(weights[at.ignored_images]), at.ignored_spans)
+            precision = hits / (_within(everything, at.spans) - ignored).clip(1)
+            # Lowering each category by 2 keeps a running maximum out of the one before.
+            drop = 2 * at.category
+            best = np.maximum.accumulate((precision - drop)[::-1])[::-1] + drop
+            yield at.category, hits / objects[at.category], best
 
     def _objects(self, weights: np.ndarray) -> np.ndarray:
         return np.bincount(self.object_category, weights[self.object_image], self.num_categories)
 
     def by_threshold(self, weights: np.ndarray) -> np.ndarray:
         """AP [IoU thresholds, categories] with each image `weights` times; NaN if undefined."""
-        total = np.zeros((THRESHOLDS, self.num_categories))
-        for step in range(THRESHOLDS):
-            category, recall, precision = self._curve(step, weights)
+        total = []
+        for category, recall, precision in self._curves(weights):
             reached = np.searchsorted(RECALLS, recall, "right")
             new = np.where(np.diff(category, prepend=-1) > 0, reached, np.diff(reached, prepend=0))
-            total[step] = np.bincount(category, precision * new, self.num_categories)
-        return np.where(self._objects(weights) > 0, total / len(RECALLS), np.nan)
+            total.append(np.bincount(category, precision * new, self.num_categories))
+        return np.where(self._objects(weights) > 0, np.array(total) / len(RECALLS), np.nan)
 
     def precision(self, step: int) -> np.ndarray:
         """[categories, recalls] at one IoU threshold. NaN for a category with no objects."""
         weights = np.ones(self.num_images, int)
-        category, recall, precision = self._curve(step, weights)
+        category, recall, precision = list(self._curves(weights))[step]
         curves = np.zeros((self.num_categories, len(RECALLS)))
         np.maximum.at(curves, (category, np.searchsorted(RECALLS, recall, "right") - 1), precision)
         curves = np.maximum.accumulate(curves[:, ::-1], 1)[:, ::-1]
         return np.where(self._objects(weights)[:, None] > 0, curves, np.nan)
+
+
+class _Events(NamedTuple):
+    """The right and the ignored detections at one threshold. Most are neither, and only counted.
+
+    A span is [2, right detections]: from the first of a category, through one that is right.
+    """
+
+    category: np.ndarray
+    right_images: np.ndarray
+    ignored_images: np.ndarray
+    spans: np.ndarray
+    right_spans: np.ndarray
+    ignored_spans: np.ndarray
+
+
+def _running(values: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], values.cumsum()])
+
+
+def _within(running: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    return running[spans[1]] - running[spans[0]]
 
 
 def resampled_ap(outcomes: Outcomes, resamples: int) -> np.ndarray:
@@ -103,4 +133,7 @@ def resampled_ap(outcomes: Outcomes, resamples: int) -> np.ndarray:
     """
     rng, count = np.random.default_rng(0), outcomes.num_images
     draws = (np.bincount(rng.integers(0, count, count), minlength=count) for _ in range(resamples))
-    return np.stack([outcomes.by_threshold(w).mean(0) for w in (np.ones(count, int), *draws)])
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return np.stack(list(pool.map(outcomes.by_threshold, (np.ones(count, int), *draws)))).mean(
+            1
+        )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from longtail.data.store import Store, owners
+from longtail.data.store import Store, owners, ranks
 from longtail.evaluation.results import Results
 
 # AP-fixed's and AP-pool's limits (Dave et al., 2021), in place of a cap for each image.
@@ -82,7 +82,7 @@ class ClassFloors:
         if self._new:
             classes, scores = map(np.concatenate, zip(*self._new, strict=True))
             order = np.argsort(classes)
-            rank = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])
+            rank = ranks(classes[order])
             new = np.zeros((len(self._best), rank.max(initial=0) + 1), np.float32)
             new[classes[order], rank], self._new = scores[order], []
             self.merge(new)
@@ -106,6 +106,5 @@ def best_of_each(groups: np.ndarray, scores: np.ndarray, count: int) -> np.ndarr
     keep = sizes[group] <= count
     rows = np.flatnonzero(~keep)
     rows = rows[np.lexsort((-scores[rows], group[rows]))]
-    rank = np.arange(len(rows)) - np.searchsorted(group[rows], group[rows])
-    keep[rows[rank < count]] = True
+    keep[rows[ranks(group[rows]) < count]] = True
     return keep

@@ -16,7 +16,7 @@ from longtail.data.store import Store
 from longtail.errors import UserError
 from longtail.files import atomic_write
 
-_CHUNK = 50_000
+_CHUNK = 5000
 
 
 class Detection(Struct, gc=False, omit_defaults=True):
@@ -68,6 +68,7 @@ class Results:
     boxes: np.ndarray  # x, y, width, height
     scores: np.ndarray
     records: Sequence[Raw]
+    file: mmap.mmap
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -82,7 +83,12 @@ class Results:
 
     def masks(self, rows: np.ndarray) -> list[Any]:
         decode = msgspec.json.Decoder(_Mask).decode
-        return [decode(self.records[row]).segmentation for row in rows.tolist()]
+        masks = []
+        for start in range(0, len(rows), _CHUNK):
+            chunk = rows[start : start + _CHUNK].tolist()
+            masks += [decode(self.records[row]).segmentation for row in chunk]
+            self.file.madvise(mmap.MADV_DONTNEED)
+        return masks
 
 
 @without_gc()
@@ -92,11 +98,13 @@ def read_results(path: Path, store: Store) -> Results:
     decode = msgspec.json.Decoder(_Fields, strict=False).decode
     try:
         with path.open("rb") as file:
-            text = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        text = memoryview(mapped)
         records = msgspec.json.decode(text[3 * (text[:3] == b"\xef\xbb\xbf") :], type=list[Raw])
         image, category = np.empty((2, len(records)), np.int64)
         boxes, scores = np.empty((len(records), 4)), np.empty(len(records))
         for start in range(0, len(records), _CHUNK):
+            mapped.madvise(mmap.MADV_DONTNEED)  # what has been read need not stay in memory
             rows = slice(start, start + _CHUNK)
             found = list(map(decode, records[rows]))
             image[rows] = _places([d.image_id for d in found], images, "image_id")
@@ -107,7 +115,7 @@ def read_results(path: Path, store: Store) -> Results:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except (msgspec.DecodeError, ValueError) as error:
         raise UserError(f"{path} is not a results file for these annotations: {error}.") from error
-    return Results(str(path), image, category, boxes, scores, records)
+    return Results(str(path), image, category, boxes, scores, records, mapped)
 
 
 def _places(ids: list[Id], place_of: dict[Id, int], field: str) -> list[int]:

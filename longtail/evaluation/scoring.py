@@ -1,7 +1,8 @@
 """Average precision of a results file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from longtail.classes import FREQUENCY_GROUPS, Classes
 from longtail.console import table
 from longtail.data.store import Store
 from longtail.errors import UserError
-from longtail.evaluation.matching import Task, build_task, precision
+from longtail.evaluation.matching import Task, build_task, precision, tasks_in_pieces
 from longtail.evaluation.protocol import Protocol
 from longtail.evaluation.results import Results
 from longtail.evaluation.variants import boundary_precision, pooled_precision
@@ -48,8 +49,12 @@ class Scorer:
             raise UserError(f"{results.source} has no boxes, and there are no masks to compare.")
         rows, scores = self.protocol.select(self.store, results), {}
         for kind in kinds:
-            task = build_task(self.store, results, rows, kind, self.protocol.federated)
-            scores[kind] = self._standard(precision(task)) | self._boundary(task, "")
+            pieces = partial(
+                tasks_in_pieces, self.store, results, rows, kind, self.protocol.federated
+            )
+            scores[kind] = self._standard(_joined(precision, pieces()))
+            if kind == "segm" and "boundary" in self.extras:
+                scores[kind] |= self._by_group(_joined(boundary_precision, pieces()), "_boundary")
             if {"fixed", "pool"} & set(self.extras):
                 scores[kind] |= self._uncapped(results if uncapped is None else uncapped, kind)
         return scores
@@ -64,10 +69,9 @@ class Scorer:
             [c.frequency or counted.get(c.name, fallback) for c in self.store.categories]
         )
 
-    def _standard(self, curves: np.ndarray) -> Metrics:
-        by_size = curves.mean(1)
+    def _standard(self, by_size: np.ndarray) -> Metrics:
         ap, categories = by_size[..., 0], self.store.categories
-        metrics = self._by_group(curves, "")
+        metrics = self._by_group(by_size, "")
         metrics |= {f"AP{50 + 5 * step}": percent(row) for step, row in enumerate(ap)}
         metrics |= {f"AP{name}": percent(by_size[..., n]) for n, name in enumerate("sml", 1)}
         if self.count_bins:
@@ -80,31 +84,35 @@ class Scorer:
             }
         return metrics | {f"AP-{c.name}": percent(ap[:, n]) for n, c in enumerate(categories)}
 
-    def _by_group(self, curves: np.ndarray, suffix: str) -> Metrics:
-        ap, groups = curves[..., 0].mean(1), self.groups
+    def _by_group(self, by_size: np.ndarray, suffix: str) -> Metrics:
+        ap, groups = by_size[..., 0], self.groups
         by_group = {
             f"AP{name}{suffix}": percent(ap[:, groups == name]) for name in FREQUENCY_GROUPS
         }
         return {f"AP{suffix}": percent(ap)} | by_group
 
-    def _boundary(self, task: Task, suffix: str) -> Metrics:
-        if "boundary" not in self.extras or task.kind != "segm":
-            return {}
-        return self._by_group(boundary_precision(task), f"_boundary{suffix}")
-
     def _uncapped(self, results: Results, kind: str) -> Metrics:
         rows = self.protocol.select_by_class(self.store, results)
-        task = build_task(self.store, results, rows, kind, self.protocol.federated)
+        inputs = (self.store, results, rows, kind, self.protocol.federated)
         metrics: Metrics = {}
         if "fixed" in self.extras:
-            metrics |= self._by_group(precision(task), "_fixed") | self._boundary(task, "_fixed")
+            metrics |= self._by_group(_joined(precision, tasks_in_pieces(*inputs)), "_fixed")
+            if kind == "segm" and "boundary" in self.extras:
+                ap = _joined(boundary_precision, tasks_in_pieces(*inputs))
+                metrics |= self._by_group(ap, "_boundary_fixed")
         if "pool" in self.extras:
+            task = build_task(*inputs)
             everything = pooled_precision(task, np.zeros(task.num_categories, int))
             metrics["AP_pool"] = percent(everything[..., 0])
             names, pools = np.unique(self.groups, return_inverse=True)
             curves = pooled_precision(task, pools)[..., 0]
             metrics |= {f"AP{g}_pool": percent(curves[..., names == g]) for g in FREQUENCY_GROUPS}
         return metrics
+
+
+def _joined(measure: Callable[[Task], np.ndarray], pieces: Iterable[Task]) -> np.ndarray:
+    """AP [IoU thresholds, categories, sizes]."""
+    return np.concatenate([curves.mean(1) for curves in map(measure, pieces)], axis=1)
 
 
 def percent(values: np.ndarray) -> float | None:

@@ -64,40 +64,36 @@ class _Graph(nn.Module):
         model, heads = self.model, self.model.roi_heads
         original = torch._shape_as_tensor(image)[:2]
         size = self._fit(original)
-        pixels = image.float() if self.input.FORMAT == "RGB" else image.float().flip(2)
-        pixels = (
-            _resampling(original[0], size[0])
-            @ pixels.permute(2, 0, 1)
-            @ _resampling(original[1], size[1]).T
-        )
-        pixels = (pixels.round() - model.pixel_mean[:, None, None]) / model.pixel_std[:, None, None]
-        multiple = model.backbone.size_divisibility
-        spare = (multiple - size % multiple) % multiple
-        outputs = model.backbone(F.pad(pixels, (0, spare[1], 0, spare[0]))[None])
+        outputs = model.backbone(self._prepare(image, original, size))
         maps = [outputs[name] for name in model.levels]
-
-        boxes, scores = self._propose(maps, size), []
-        stages = (heads.box_head, heads.box_predictor)
-        for head, predictor in (
-            zip(*stages, strict=True) if isinstance(heads.box_head, nn.ModuleList) else [stages]
-        ):
-            x = head(self._pool(maps, boxes, heads.box_pooler)).flatten(1)
-            scores.append(predictor.scores(x))
-            by_class = _every_classes_boxes(predictor, x, boxes, size)
-            boxes = by_class[scores[-1].argmax(1), torch.arange(x.shape[0])]
-        score, selection = torch.stack(scores).mean(0).T, heads.last_predictor.selection
-        classes, regions = _Suppress.apply(
-            by_class, score, selection.cap, selection.nms_threshold, selection.score_threshold
-        ).unbind(1)
-        score, order = _best(score[classes, regions], selection.cap)
-        classes, boxes = classes[order], by_class[classes[order], regions[order]]
-
-        found = [boxes * (original / size).flip(0).repeat(2), classes, score]
+        boxes, classes, scores = self._detect(maps, self._propose(maps, size), size)
+        found = [boxes * (original / size).flip(0).repeat(2), classes, scores]
         if heads.mask_head:  # with a spare row, since reshaping cannot tell 0 from "unchanged"
             pooled = self._pool(maps, F.pad(boxes, (0, 0, 0, 1)), heads.mask_pooler)
             found.append(heads.mask_head(pooled, F.pad(classes, (0, 1))).sigmoid()[:-1])
         keep = ((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])).nonzero()[:, 0]
         return tuple(part.index_select(0, keep) for part in found)
+
+    def _prepare(self, image: Tensor, original: Tensor, size: Tensor) -> Tensor:
+        model, multiple = self.model, self.model.backbone.size_divisibility
+        pixels = image.float() if self.input.FORMAT == "RGB" else image.float().flip(2)
+        rows, columns = (_resampling(original[axis], size[axis]) for axis in (0, 1))
+        pixels = (rows @ pixels.permute(2, 0, 1) @ columns.T).round()
+        pixels = (pixels - model.pixel_mean[:, None, None]) / model.pixel_std[:, None, None]
+        spare: Any = (multiple - size % multiple) % multiple
+        return F.pad(pixels, (0, spare[1], 0, spare[0]))[None]
+
+    def _detect(self, maps: list[Tensor], boxes: Tensor, size: Tensor) -> tuple[Tensor, ...]:
+        heads, by_stage = self.model.roi_heads, []
+        for head, predictor in heads.box_stages:
+            x = head(self._pool(maps, boxes, heads.box_pooler)).flatten(1)
+            by_stage.append(predictor.scores(x))
+            by_class = _every_classes_boxes(predictor, x, boxes, size)
+            boxes = by_class[by_stage[-1].argmax(1), torch.arange(x.shape[0])]
+        scores, (least, overlap, cap) = torch.stack(by_stage).mean(0).T, predictor.selection
+        classes, regions = _Suppress.apply(by_class, scores, cap, overlap, least).unbind(1)
+        scores, order = _best(scores[classes, regions], cap)
+        return by_class[classes[order], regions[order]], classes[order], scores
 
     def _fit(self, size: Tensor) -> Tensor:
         if not self.input.MIN_SIZE_TEST:
@@ -138,10 +134,8 @@ def _resampling(before: Tensor, after: Tensor) -> Tensor:
     new, old = torch.arange(after).float()[:, None], torch.arange(before).float()  # type: ignore[call-overload]
     centres = torch.minimum(((new + 0.5) * step - 0.5).clamp(min=0), (before - 1).float())
     bilinear = (1 - (centres - old).abs()).clamp(min=0)
-    area = (torch.minimum((new + 1) * step, old + 1) - torch.maximum(new * step, old)).clamp(
-        min=0
-    ) / step
-    return torch.where(step > SHRINK_BY_AREA, area, bilinear)
+    overlap = torch.minimum((new + 1) * step, old + 1) - torch.maximum(new * step, old)
+    return torch.where(step > SHRINK_BY_AREA, overlap.clamp(min=0) / step, bilinear)
 
 
 def _clip(boxes: Tensor, size: Tensor) -> Tensor:

@@ -19,8 +19,7 @@ from longtail.batch import Batch
 from longtail.classes import Classes
 from longtail.modeling.joint_training import scale_gradient
 from longtail.modeling.predictor import BoxPredictor, BoxTargets
-from longtail.modeling.roi_heads import BatchedROIHeads, Scored
-from longtail.modeling.rpn import Proposals
+from longtail.modeling.roi_heads import BatchedROIHeads
 
 
 class BatchedCascadeHeads(BatchedROIHeads):
@@ -43,8 +42,8 @@ class BatchedCascadeHeads(BatchedROIHeads):
         return layers | {"stage_ious": cascade.IOUS}
 
     @property
-    def last_predictor(self) -> BoxPredictor:
-        return self.box_predictor[-1]
+    def box_stages(self) -> list[tuple[nn.Module, BoxPredictor]]:
+        return list(zip(self.box_head, self.box_predictor, strict=True))
 
     def box_losses(
         self,
@@ -56,9 +55,7 @@ class BatchedCascadeHeads(BatchedROIHeads):
     ) -> dict[str, Tensor]:
         losses: dict[str, Tensor] = {}
         stages = len(self.stage_ious)
-        for stage, (head, predictor) in enumerate(
-            zip(self.box_head, self.box_predictor, strict=True)
-        ):
+        for stage, (head, predictor) in enumerate(self.box_stages):
             # The heads each learn at the full rate, and the features from the mean of them.
             x = regions.spread(head(scale_gradient(pooled, 1 / stages)).flatten(1))
             own = predictor.batch_losses(x, targets)
@@ -83,14 +80,3 @@ class BatchedCascadeHeads(BatchedROIHeads):
         positive = valid & (overlap >= iou)
         labels = torch.where(positive, batch.classes.gather(1, matched), self.num_classes)
         return BoxTargets(boxes, ops.take(batch.boxes, matched), labels, valid, batch.is_mosaic)
-
-    def score(self, pyramid: ops.Pyramid, proposals: Proposals, sizes: Tensor) -> Scored:
-        """The last stage's regions, with the mean of all stages' scores."""
-        boxes, scores = proposals.boxes, []
-        for head, predictor in zip(self.box_head, self.box_predictor, strict=True):
-            regions = self.box_pooler.regions(boxes, proposals.valid)
-            x = regions.spread(head(*ops.read_pyramid(pyramid, [regions])).flatten(1))
-            scores.append(predictor.scores(x))
-            if predictor is not self.last_predictor:
-                boxes = predictor.move(x, boxes, scores[-1].argmax(-1), sizes)
-        return Scored(x, boxes, torch.stack(scores).mean(0))

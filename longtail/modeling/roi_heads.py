@@ -92,8 +92,12 @@ class BatchedROIHeads(nn.Module):
         return {"box_head": head, "box_predictor": BoxPredictor(cfg, head.output_shape, classes)}
 
     @property
+    def box_stages(self) -> list[tuple[nn.Module, BoxPredictor]]:
+        return [(self.box_head, self.box_predictor)]
+
+    @property
     def last_predictor(self) -> BoxPredictor:
-        return self.box_predictor
+        return self.box_stages[-1][1]
 
     @torch.no_grad()
     def sample(self, proposals: Proposals, batch: Batch) -> tuple[BoxTargets, Tensor]:
@@ -139,9 +143,15 @@ class BatchedROIHeads(nn.Module):
         )
 
     def score(self, pyramid: ops.Pyramid, proposals: Proposals, sizes: Tensor) -> Scored:
-        regions = self.box_pooler.regions(proposals.boxes, proposals.valid)
-        x = regions.spread(self.box_head(*ops.read_pyramid(pyramid, [regions])).flatten(1))
-        return Scored(x, proposals.boxes, self.box_predictor.scores(x))
+        """The last box stage's regions, with the mean of all stages' scores."""
+        boxes, scores = proposals.boxes, []
+        for head, predictor in self.box_stages:
+            regions = self.box_pooler.regions(boxes, proposals.valid)
+            x = regions.spread(head(*ops.read_pyramid(pyramid, [regions])).flatten(1))
+            scores.append(predictor.scores(x))
+            if predictor is not self.last_predictor:
+                boxes = predictor.move(x, boxes, scores[-1].argmax(-1), sizes)
+        return Scored(x, boxes, torch.stack(scores).mean(0) if scores[1:] else scores[0])
 
     def oracle_scores(self, proposals: Proposals, batch: Batch) -> Tensor:
         """Each proposal that covers an object gets its class, and the RPN's confidence."""

@@ -153,9 +153,8 @@ class BatchedRPN(nn.Module):
         """From the features [B, S, 9, C] at `samples.patch`."""
         head = self.rpn_head
         patches = (patches * samples.on_map[..., None]).flatten(2)
-        x = F.linear(
-            patches, head.conv.weight.permute(0, 2, 3, 1).flatten(1), head.conv.bias
-        ).relu()
+        weight = head.conv.weight.permute(0, 2, 3, 1).flatten(1)
+        x = F.linear(patches, weight, head.conv.bias).relu()
 
         def predict(layer: nn.Conv2d) -> Tensor:
             out = F.linear(x, layer.weight.flatten(1), layer.bias).float()

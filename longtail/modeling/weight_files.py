@@ -119,14 +119,16 @@ class _ArraysOnly(pickle.Unpickler):
             "numpy.ndarray": None,
             "numpy.dtype": _numeric_dtype,
             "numpy._reconstruct": lambda *_: np.empty(0),
-            "numpy._frombuffer": lambda data, dtype, shape, order: np.frombuffer(
-                data, dtype
-            ).reshape(shape, order=order),
+            "numpy._frombuffer": _from_buffer,
             "numpy.scalar": lambda *_: None,
         }
         if (key := f"{module.partition('.')[0]}.{name}") not in allowed:
             raise pickle.UnpicklingError(key)
         return allowed[key]
+
+
+def _from_buffer(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    return np.frombuffer(data, dtype).reshape(shape, order=order)
 
 
 def _numeric_dtype(code: str, *_: object) -> np.dtype:

@@ -44,7 +44,7 @@ def load_weights(
     state = _renamed(weights, own)
     if weights.classes and weights.classes.names != classes.names:
         state = {key: value for key, value in state.items() if not _PER_CLASS.search(key)}
-    state = {key: value for key, value in state.items() if not any(part in key for part in reset)}
+    state = {key: value for key, value in state.items() if not _has(key, reset)}
     changed = [
         name
         for name, layer in model.named_modules()
@@ -57,28 +57,26 @@ def load_weights(
         for keys in model.load_state_dict(fitting, strict=False)
     )
 
+    lacking, extra, misshapen = [key for key in missing if key not in misfits], unused, misfits
     if exactly:  # a Mask R-CNN's weights make a whole Faster R-CNN
-        faults = {"lacks": missing, "has more": [key for key in unused if ".mask_head." not in key]}
-        faults["shares differently"] = changed
+        extra = [key for key in extra if ".mask_head." not in key]
     else:
-        pretrained = [key for key in missing if key.startswith(_BOTTOM_UP) and ".norms." not in key]
-        faults = {"lacks": [key for key in pretrained if not any(part in key for part in reset)]}
-        faults["has more"] = [key for key in unused if key.startswith(_BOTTOM_UP)]
-    faults["lacks"] = [key for key in faults["lacks"] if key not in misfits]
-    faults["has another shape for"] = [
-        f"{key} ({list(state[key].shape)}, not {list(own[key].shape)})"
-        for key in misfits
-        if exactly or not _PER_CLASS.search(key)
-    ]
-    if any(faults.values()):
-        reasons = "; ".join(
-            f"it {fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys
-        )
+        new = (".norms.", *reset)
+        lacking = [key for key in lacking if key.startswith(_BOTTOM_UP) and not _has(key, new)]
+        extra = [key for key in extra if key.startswith(_BOTTOM_UP)]
+        misshapen = [key for key in misshapen if not _PER_CLASS.search(key)]
+    shapes = [f"{key} ({list(state[key].shape)}, not {list(own[key].shape)})" for key in misshapen]
+    faults = {"lacks": lacking, "has more": extra, "has another shape for": shapes}
+    faults["shares differently"] = changed if exactly else []
+    if reasons := "; ".join(f"it {what}: {some(keys, 3)}" for what, keys in faults.items() if keys):
         raise UserError(f"MODEL.WEIGHTS {weights.source} does not fit this model: {reasons}.")
     if missing:
-        logger.info(
-            f"Weights from {weights.source}. New layers: {', '.join(_outermost(missing, own))}."
-        )
+        layers = ", ".join(_outermost(missing, own))
+        logger.info(f"Weights from {weights.source}. New layers: {layers}.")
+
+
+def _has(key: str, parts: Sequence[str]) -> bool:
+    return any(part in key for part in parts)
 
 
 def _outermost(missing: list[str], own: dict[str, Tensor]) -> list[str]:
@@ -91,15 +89,11 @@ def _outermost(missing: list[str], own: dict[str, Tensor]) -> list[str]:
 
 def _renamed(weights: Weights, own: dict[str, Tensor]) -> dict[str, Tensor]:
     state = dict(weights.state)
-    if any(
-        _BOTTOM_UP + "model." + key in own for key in state
-    ):  # a timm model, less its classifier
-        body = (key for key in state if not key.startswith(("head.", "norm.")))
-        return {_BOTTOM_UP + "model." + key: state[key] for key in body}
+    body = [key for key in state if not key.startswith(("fc.", "head.", "norm."))]
+    if any(f"{_BOTTOM_UP}model.{key}" in own for key in body):  # for a `TimmBackbone`
+        return {f"{_BOTTOM_UP}model.{key}": state[key] for key in body}
     if "layer1.0.conv1.weight" in state:  # torchvision's and timm's ResNets
-        return {
-            _resnet_name(key): value for key, value in state.items() if not key.startswith("fc.")
-        }
+        return {_resnet_name(key): state[key] for key in body}
     if weights.loose_names:
         logging.getLogger("detectron2.checkpoint").setLevel(logging.ERROR)
         state = align_and_update_state_dicts(own, state, c2_conversion=weights.caffe2)
@@ -123,9 +117,8 @@ def _convert_sharing(layer: SharedLinear, prefix: str, state: dict[str, Tensor])
     theirs = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
     own = {key: value.cpu() for key, value in layer.state_dict().items()}
     same = theirs.keys() == own.keys() and theirs["weight"].shape == own["weight"].shape
-    if not theirs or (
-        same and all(theirs[k].equal(own[k]) for k in own.keys() & {"heads", "alpha"})
-    ):
+    same = same and all(theirs[key].equal(own[key]) for key in own.keys() & {"heads", "alpha"})
+    if same or not theirs:
         return True
     folded = layer.fold(theirs)
     for key in theirs:
@@ -135,6 +128,5 @@ def _convert_sharing(layer: SharedLinear, prefix: str, state: dict[str, Tensor])
         return True
     converted = layer.unfold(folded)
     state.update({prefix + key: value for key, value in converted.items()})
-    return not layer.cosine_scale and torch.allclose(
-        layer.fold(converted)["weight"], folded["weight"], atol=1e-6
-    )
+    is_kept = torch.allclose(layer.fold(converted)["weight"], folded["weight"], atol=1e-6)
+    return is_kept and not layer.cosine_scale  # whose branches do not mix linearly

@@ -59,7 +59,7 @@ def _change_by_stage(run: SavedRun) -> Iterator[str]:
 def _remedy(run: SavedRun, verdict: Verdict) -> str:
     head = run.stages[-1].cfg.MODEL.ROI_BOX_HEAD
     if verdict == Verdict.WRONG_CLASS:
-        untried = ["parts/mosaicos"] * (run.mosaic_config is None)
+        untried = ["parts/mosaicos"] * (run.mosaic_stage is None)
         untried += ["parts/seesaw"] * (head.CLS_LOSS.NAME == "CrossEntropy")
         if untried:
             return (

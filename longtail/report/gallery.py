@@ -1,7 +1,6 @@
 """Pictures for the report: the worst mistakes in the rarest classes, and sample mosaics."""
 
 import os
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import cv2
@@ -87,9 +86,10 @@ def _close_up(picture: np.ndarray, box: np.ndarray, colour: Colour) -> np.ndarra
     return draw(square, corners[None], [colour])
 
 
-def sample_mosaics(run: SavedRun, pictures: ObjectCentric | None) -> Iterator[Photo]:
+def sample_mosaics(run: SavedRun, pictures: ObjectCentric | None) -> list[Photo]:
     """As the first stage with mosaics makes them."""
-    name, cfg = next(stage for stage in run.stages if stage.cfg.INPUT.MOSAIC.SHARE)
+    assert run.mosaic_stage
+    name, cfg = run.mosaic_stage
     mosaic = cfg.INPUT.MOSAIC
     tiles: Tiles
     if mosaic.BOXES in FIXED_BOXES and pictures:
@@ -100,7 +100,7 @@ def sample_mosaics(run: SavedRun, pictures: ObjectCentric | None) -> Iterator[Ph
             load_dataset(mosaic.BOXES if mosaic.BOXES.endswith(".json") else own), run.classes.names
         )
     stream = mosaic_stream(tiles, mosaic.GRID, mosaic.SAME_CLASS, 0, 0)
-    return (Photo("", _jpeg(picture)) for picture in previews(stream, run.classes.names, 5, 360))
+    return [Photo("", _jpeg(picture)) for picture in previews(stream, run.classes.names, 5, 360)]
 
 
 def _jpeg(picture: np.ndarray) -> bytes:

@@ -3,13 +3,11 @@
 import base64
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
 
 from longtail.console import printable
-from longtail.data.object_centric import find_object_centric
 from longtail.errors import UserError
 from longtail.evaluation.scoring import HEADLINE, KIND_NAMES
 from longtail.files import atomic_write
@@ -20,17 +18,13 @@ from longtail.report.findings import findings
 from longtail.report.saved_run import Analysis, SavedRun
 
 
-@dataclass
 class Section:
     """All that the page shows of one run. A part whose files have gone is left out, and says so."""
 
-    run: SavedRun
-    analysis: Analysis | None = None
-    galleries: dict[str, list[gallery.Photo]] = field(default_factory=dict)
-    left_out: list[str] = field(default_factory=list)
-
-    def fill(self, is_compared: bool) -> "Section":
-        run, pictures = self.run, None
+    def __init__(self, run: SavedRun, is_compared: bool) -> None:
+        self.run, self.left_out = run, list[str]()
+        self.analysis: Analysis | None = None
+        self.galleries: dict[str, list[gallery.Photo]] = {}
         if is_compared:
             self.analysis = run.analyse(with_masks=True)
         elif run.last:
@@ -39,22 +33,16 @@ class Section:
         if self.analysis:
             with self._optional("The gallery"):
                 self.galleries |= gallery.mistakes(self.analysis)
-        if cfg := run.mosaic_config:
+        pictures = None
+        if run.mosaic_stage:
             with self._optional("The sample of mosaics"), run.where_it_ran():
-                data = cfg.DATASETS
-                if not cfg.INPUT.MOSAIC.BOXES.endswith(".json"):
-                    pictures = find_object_centric(
-                        data.OBJECT_CENTRIC, run.classes.categories, data.OBJECT_CENTRIC_EXCLUDE
-                    )
-                self.galleries["Mosaics and their boxes"] = list(
-                    gallery.sample_mosaics(run, pictures)
-                )
+                pictures = run.object_centric()
+                self.galleries["Mosaics and their boxes"] = gallery.sample_mosaics(run, pictures)
         self.findings = list(findings(run, self.analysis))
         self.summary = diagnostics.ap_by_stage(run) if run.results else None
         self.bias = list(diagnostics.regression_bias(run, self.analysis))
         self.errors = list(diagnostics.errors(self.analysis)) if self.analysis else []
         self.table = ClassTable.of(run, self.analysis, pictures)
-        return self
 
     @contextmanager
     def _optional(self, part: str) -> Iterator[None]:
@@ -70,7 +58,7 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     if len({run.name for run in runs}) < len(runs):
         for number, (run, folder) in enumerate(zip(runs, folders, strict=True), 1):
             run.name = f"{number}: {folder}"
-    sections = {run.name: Section(run).fill(len(runs) > 1) for run in runs}
+    sections = {run.name: Section(run, is_compared=len(runs) > 1) for run in runs}
     analyses = {name: section.analysis for name, section in sections.items() if section.analysis}
     table = as_csv({name: section.table for name, section in sections.items()})
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from detectron2.config import CfgNode
 
 from longtail import run_folder
 from longtail.classes import Classes
 from longtail.config import Stage, from_dict, stages_of
 from longtail.data.datasets import count_classes, open_annotations
+from longtail.data.object_centric import ObjectCentric, find_object_centric
 from longtail.data.store import Store
 from longtail.errors import UserError
 from longtail.evaluation.errors import Errors, classify_errors
@@ -88,8 +88,14 @@ class SavedRun:
         return Analysis(store, root, protocol, groups, task.detections, outcomes, errors)
 
     @property
-    def mosaic_config(self) -> CfgNode | None:
-        return next((cfg for _, cfg in self.stages if cfg.INPUT.MOSAIC.SHARE), None)
+    def mosaic_stage(self) -> Stage | None:
+        return next((stage for stage in self.stages if stage.cfg.INPUT.MOSAIC.SHARE), None)
+
+    def object_centric(self) -> ObjectCentric | None:
+        if not (self.mosaic_stage and (data := self.mosaic_stage.cfg.DATASETS).OBJECT_CENTRIC):
+            return None
+        roots, exclude = data.OBJECT_CENTRIC, data.OBJECT_CENTRIC_EXCLUDE
+        return find_object_centric(roots, self.classes.categories, exclude)
 
 
 @dataclass(frozen=True)

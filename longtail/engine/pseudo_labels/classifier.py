@@ -58,10 +58,9 @@ class PictureClassifier(nn.Module):
         return self.mean.device
 
     def forward(self, pictures: Tensor) -> Tensor:
+        normalized = (pictures.flip(3) - self.mean) / self.std
         with autocast(self.device, self.precision):
-            return self.network(
-                ((pictures.flip(3) - self.mean) / self.std).permute(0, 3, 1, 2)
-            ).float()
+            return self.network(normalized.permute(0, 3, 1, 2)).float()
 
 
 @dataclass(frozen=True)

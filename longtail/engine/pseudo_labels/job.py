@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ from longtail.modeling import LongTailRCNN
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+_FORMAT = {"longtail_format": 1}
 CHUNK = 1024
 # For the labelling detector's config: 300 boxes a picture, however faint.
 LABELLING_OVERRIDES = (
@@ -93,24 +93,25 @@ def label_pictures(
     comm.synchronize()
 
     if comm.is_main_process():
-        info = {
-            "description": f"Model-labelled boxes ({method})",
-            "longtail_format": FORMAT_VERSION,
-        }
-        file = CocoFile(classes.ids, classes.names, info | {"job": job})
-        for path in chunks:
-            for one in read_json(path, list[Labelled], "a part of a labelling job"):
-                name = os.path.relpath(
-                    os.fsdecode(pictures.paths[one.picture]), output.parent.resolve()
-                )
-                file.add(name, one.size, np.array(one.boxes), one.classes)
-        if not file.num_objects:
-            raise UserError("The detector found no box. Lower PSEUDO_LABELS.THRESHOLD.")
-        file.write(output)
+        info = {"description": f"Model-labelled boxes ({method})", "job": job}
+        _assemble(chunks, pictures, CocoFile(classes.ids, classes.names, info | _FORMAT), output)
         shutil.rmtree(work)
-        counts = f"{file.num_objects:,} boxes in {len(file.images):,} of {len(pictures):,} pictures"
-        logger.info(f"{output} has {counts}.")
     comm.synchronize()
+
+
+def _assemble(
+    chunks: Iterable[Path], pictures: ObjectCentric, file: CocoFile, output: Path
+) -> None:
+    home = output.parent.resolve()
+    for path in chunks:
+        for one in read_json(path, list[Labelled], "a part of a labelling job"):
+            name = os.path.relpath(os.fsdecode(pictures.paths[one.picture]), home)
+            file.add(name, one.size, np.array(one.boxes), one.classes)
+    if not file.num_objects:
+        raise UserError("The detector found no box. Lower PSEUDO_LABELS.THRESHOLD.")
+    file.write(output)
+    counts = f"{file.num_objects:,} boxes in {len(file.images):,} of {len(pictures):,} pictures"
+    logger.info(f"{output} has {counts}.")
 
 
 def _label(

@@ -34,12 +34,8 @@ class Lore:
             pixels = dict(zip(found, decoded, strict=True))
         for start in range(0, len(found), _PICTURES_AT_ONCE):
             images = list(found)[start : start + _PICTURES_AT_ONCE]
-            boxes = [
-                torch.from_numpy(
-                    found[i][0][: self.most_boxes] * side / np.tile(pictures.sizes[i, ::-1], 2)
-                )
-                for i in images
-            ]
+            scales = side / np.tile(pictures.sizes[:, ::-1], 2)
+            boxes = [torch.from_numpy(found[i][0][: self.most_boxes] * scales[i]) for i in images]
             keep = self._choose(
                 torch.from_numpy(np.stack([pixels[image] for image in images])).to(device),
                 pad_sequence(boxes, batch_first=True).to(device),
@@ -55,19 +51,15 @@ class Lore:
         """[P, K]: which of the first `counts` of `boxes` hold the object of class `labels`."""
         centres = torch.arange(images.shape[1], device=images.device) + 0.5
         x1, y1, x2, y2 = boxes[..., None].unbind(2)
-        covers = ((y1 <= centres) & (centres < y2))[..., None] & ((x1 <= centres) & (centres < x2))[
-            :, :, None
-        ]
+        in_rows, in_columns = (y1 <= centres) & (centres < y2), (x1 <= centres) & (centres < x2)
+        covers = in_rows[..., :, None] & in_columns[..., None, :]
         everyone = torch.arange(len(images), device=images.device)
 
         def belief(rows: Tensor, erased: Tensor) -> tuple[Tensor, Tensor]:
             """The label's probability with `erased` greyed out, and whether it is the likeliest."""
-            probabilities = self.classifier(
-                images[rows].masked_fill(erased[..., None], self.fill)
-            ).softmax(1)
-            return probabilities.gather(1, labels[rows, None])[:, 0], probabilities.argmax(
-                1
-            ) == labels[rows]
+            logits = self.classifier(images[rows].masked_fill(erased[..., None], self.fill))
+            own = logits.softmax(1).gather(1, labels[rows, None])[:, 0]
+            return own, logits.argmax(1) == labels[rows]
 
         def erase_until(order: Tensor, most: Tensor, is_lost: Callable[..., Tensor]) -> Tensor:
             """How many boxes go, one after another in `order`, until the label is lost."""
@@ -75,9 +67,8 @@ class Lore:
             while len(rows):
                 erased[rows] |= covers[rows, order[rows, taken[rows]]]
                 taken[rows] += 1
-                rows = rows[
-                    ~is_lost(rows, *belief(rows, erased[rows])) & (taken[rows] < most[rows])
-                ]
+                lost = is_lost(rows, *belief(rows, erased[rows]))
+                rows = rows[~lost & (taken[rows] < most[rows])]
             return taken
 
         # First in the detector's order, to shortlist boxes that together hold the object.
