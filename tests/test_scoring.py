@@ -254,6 +254,20 @@ def test_boundary_ap_of_a_shifted_square(fields, tmp_path):
     assert (scores["AP"], scores["AP_boundary"]) == pytest.approx((100, 50))
 
 
+def test_boundary_ap_equals_faster_coco_evals_own(tmp_path):
+    from faster_coco_eval import COCO, COCOeval_faster
+
+    rng = np.random.default_rng(0)
+    truth = random_truth(False, rng)
+    results = random_results(truth, rng)
+    ours = score(tmp_path, truth, results, extras=["boundary"])["segm"]
+    reference = COCO(str(tmp_path / "truth.json"))
+    found = reference.loadRes(for_reference(results, "segm"))
+    evaluator = COCOeval_faster(reference, found, "boundary")
+    evaluator.run()
+    assert 0 < ours["AP_boundary"] == pytest.approx(100 * evaluator.stats[0], abs=1e-6)
+
+
 def test_count_bins_follow_the_training_instances(tmp_path):
     files = case([(0, 0, A), (0, 1, B)], [(0, 0, A, 0.9)])
     scores = score(tmp_path, *files, trained_on=CLASSES, count_bins=(20, 400, 8000))["bbox"]

@@ -1,10 +1,15 @@
 """Two variants of AP that judge the same detections differently: pooled, and by boundaries."""
 
+import math
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+import cv2
+import hotcoco
 import numpy as np
 
+from longtail.data.segmentation import as_rle
 from longtail.evaluation.matching import Instances, Task, image_records, precision
 
 
@@ -37,31 +42,58 @@ def boundary_precision(task: Task) -> np.ndarray:
     """Boundary AP (Cheng et al., 2021): masks match by the lesser of mask and boundary IoU."""
     from faster_coco_eval import COCO, COCOeval_faster
 
-    def dataset(part: Instances) -> Any:
-        assert part.masks is not None
-        zeros = np.zeros(len(part.image))
-        columns = {
-            "id": range(1, len(part.image) + 1),
-            "image_id": (part.image + 1).tolist(),
-            "category_id": (part.category + 1).tolist(),
-            "area": part.areas.tolist(),
-            "bbox": part.boxes.tolist(),
-            "score": (zeros if part.scores is None else part.scores).tolist(),
-            "iscrowd": (zeros if part.crowd is None else part.crowd).astype(int).tolist(),
-            "segmentation": part.masks,
-        }
-        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        return COCO({"images": images, "categories": categories, "annotations": rows})
+    objects, detections = _records(task, task.objects), _records(task, task.detections)
+    rivals = defaultdict(list)
+    for record in objects:
+        record["boundary"] = _boundary(record["segmentation"])
+        rivals[record["image_id"], record["category_id"]].append(record["segmentation"])
+    for record in detections:
+        # A mask that overlaps no object by half cannot match, whatever its boundary is.
+        mask, own = record["segmentation"], rivals[record["image_id"], record["category_id"]]
+        can_match = own and hotcoco.mask.iou([mask], own, [False] * len(own)).max() >= 0.5
+        record["boundary"] = _boundary(mask) if can_match else mask
 
     images, categories = image_records(task)
-    federated = task.not_exhaustive is not None
-    evaluator = COCOeval_faster(
-        dataset(task.objects), dataset(task.detections), "boundary", lvis_style=federated
+    truth, found = (
+        COCO({"images": images, "categories": categories, "annotations": part})
+        for part in (objects, detections)
     )
-    evaluator.params.maxDets = [
-        int(np.bincount(task.detections.image, minlength=1).max()) + 1
-    ]  # no cap
+    evaluator = COCOeval_faster(
+        truth, found, "boundary", lvis_style=task.not_exhaustive is not None
+    )
+    evaluator.params.maxDets = [int(np.bincount(task.detections.image, minlength=1).max()) + 1]
     evaluator.evaluate()
     evaluator.accumulate()
     values = np.asarray(evaluator.eval["precision"])[..., 0]
     return np.where(values < 0, np.nan, values)
+
+
+def _records(task: Task, part: Instances) -> list[dict[str, Any]]:
+    assert part.masks is not None
+    zeros, sizes = np.zeros(len(part.image)), task.sizes[part.image].tolist()
+    columns = {
+        "id": range(1, len(part.image) + 1),
+        "image_id": (part.image + 1).tolist(),
+        "category_id": (part.category + 1).tolist(),
+        "area": part.areas.tolist(),
+        "bbox": part.boxes.tolist(),
+        "score": (zeros if part.scores is None else part.scores).tolist(),
+        "iscrowd": (zeros if part.crowd is None else part.crowd).astype(int).tolist(),
+        "segmentation": [
+            as_rle(mask, *size) if isinstance(mask, list) else mask
+            for mask, size in zip(part.masks, sizes, strict=True)
+        ],
+    }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _boundary(rle: Any) -> Any:
+    """The band inside a mask's edge, 2% of the image's diagonal wide. Only its box is eroded."""
+    depth = max(1, round(0.02 * math.hypot(*rle["size"])))
+    x, y, width, height = hotcoco.mask.to_bbox(rle).astype(int)
+    if min(width, height) <= 2 * depth:
+        return rle
+    mask = hotcoco.mask.decode(rle)
+    window, square = mask.T[x : x + width, y : y + height], np.ones((2 * depth + 1,) * 2, np.uint8)
+    window -= cv2.erode(window, square, borderType=cv2.BORDER_CONSTANT, borderValue=(0,))
+    return hotcoco.mask.encode(mask)
