@@ -42,6 +42,13 @@ def boundary_precision(task: Task) -> np.ndarray:
     """Boundary AP (Cheng et al., 2021): masks match by the lesser of mask and boundary IoU."""
     from faster_coco_eval import COCO, COCOeval_faster
 
+    class Evaluator(COCOeval_faster):
+        def _prepare(self) -> None:
+            """Keeps the records' own boundaries, where the library would erode whole images."""
+            self.params.compute_boundary = False
+            super()._prepare()
+            self.params.compute_boundary = True
+
     objects, detections = _records(task, task.objects), _records(task, task.detections)
     rivals = defaultdict(list)
     for record in objects:
@@ -58,9 +65,7 @@ def boundary_precision(task: Task) -> np.ndarray:
         COCO({"images": images, "categories": categories, "annotations": part})
         for part in (objects, detections)
     )
-    evaluator = COCOeval_faster(
-        truth, found, "boundary", lvis_style=task.not_exhaustive is not None
-    )
+    evaluator = Evaluator(truth, found, "boundary", lvis_style=task.not_exhaustive is not None)
     evaluator.params.maxDets = [int(np.bincount(task.detections.image, minlength=1).max()) + 1]
     evaluator.evaluate()
     evaluator.accumulate()
