@@ -129,6 +129,17 @@ def test_federated_loss_draws_absent_classes_by_the_root_of_their_size():
     torch.testing.assert_close(draws[:, 1:].float().mean(0), roots / roots.sum(), atol=0.03, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["Sigmoid", "EQL", "EQLv2", "Federated"])
+def test_a_thousand_sigmoids_start_at_a_small_loss(name):
+    cfg = tiny_config(
+        {"MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME": name, "MODEL.ROI_HEADS.NUM_CLASSES": 1203}
+    )
+    predictor = BoxPredictor(cfg, ShapeSpec(channels=8))
+    assert (
+        predictor.classification(predictor.cls_score(torch.randn(2, 8)), labelled([3, 1203])) < 10
+    )
+
+
 def test_norcal_divides_each_exponential_and_leaves_the_backgrounds():
     predictor = BoxPredictor(
         tiny_config({"TEST.NORCAL_GAMMA": 0.6}), ShapeSpec(channels=8), CLASSES

@@ -21,9 +21,8 @@ from helpers import (
 from test_classification import NAMES
 from test_step import assert_reads_nothing_back, batch_of
 
-from longtail.config import flatten, load_config, stages_of, validate
+from longtail.config import load_config, validate
 from longtail.config.loading import recipes
-from longtail.engine.models import build_model
 from longtail.modeling import LongTailRCNN
 from longtail.modeling.joint_training import DomainClassifier, SelfTraining
 
@@ -96,18 +95,35 @@ def small_run(part, shapes, folder, settings=None):
     )
 
 
-# Swin-B differs from Swin-T in size alone, the others are whole models, and three have own tests.
+# Left out: two that are whole models, and two that have tests of their own.
 @pytest.mark.parametrize(
     "part",
-    sorted(
-        set(PARTS) - {f"parts/{name}" for name in ("swin_b", "r50_fpn", "r18_small", "crt", "tfa")}
-    ),
+    sorted(set(PARTS) - {f"parts/{name}" for name in ("r50_fpn", "r18_small", "crt", "tfa")}),
 )
 def test_each_part_trains_and_evaluates(part, shapes, tmp_path, no_report):
     narrow = {"MODEL.RESNETS.WIDTH_PER_GROUP": 1} if "x101" in part else {}
     run = small_run(part, shapes, tmp_path, narrow)
     (scores,) = read_json(run / "results.json").values()
     assert 0 <= scores["bbox"]["AP"] <= 100
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"INPUT.MOSAIC.GRID": [1, 1], "INPUT.MOSAIC.BOXES": "whole"},
+        {"INPUT.MOSAIC.GRID": [3, 3], "INPUT.MOSAIC.SAME_CLASS": True},
+        {"INPUT.MOSAIC.BOXES": "calibrated-relabelled", "PSEUDO_LABELS.THRESHOLD": 0.01},
+        {
+            "INPUT.MOSAIC.BOXES": "lore",
+            "PSEUDO_LABELS.LORE.CLASSIFIER": "{NAME: test_resnet, SIZE: 32, EPOCHS: 1}",
+        },
+        {f"STAGES.scenes.{LOSS}": "BalancedSoftmax"},
+    ],
+    ids=["1x1", "3x3", "D‡", "LORE", "balanced last stage"],
+)
+def test_each_variant_of_mosaicos_is_one_command(settings, shapes, smoke_run, tmp_path, no_report):
+    run = run_smoke(shapes, tmp_path, settings)
+    assert not changed_between(run / "base", smoke_run / "base") and changed_between(run, smoke_run)
 
 
 def changed_between(first, second):
@@ -229,16 +245,6 @@ def test_uncapped_detection_equals_detection_with_a_cap_that_is_never_reached():
         torch.testing.assert_close(
             (a.pred_boxes.tensor, a.pred_masks), (b.pred_boxes.tensor, b.pred_masks)
         )
-
-
-def test_swin_b_builds():
-    (stage,) = stages_of(load_config("lvis_v1/cascade_swin_b_seesaw_cab_2x"))
-    with torch.device("meta"):
-        model = build_model(stage.cfg, CLASSES, torch.device("meta"))
-    assert sum(p.numel() for p in model.backbone.bottom_up.parameters()) == pytest.approx(
-        87e6, rel=0.01
-    )
-    assert flatten(stage.cfg)["SOLVER.OPTIMIZER"] == "AdamW"
 
 
 def test_the_docs_example_of_a_new_loss_runs(shapes, tmp_path):

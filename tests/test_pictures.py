@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from detectron2.data.transforms import ResizeShortestEdge
-from helpers import read_json
+from helpers import read_json, write_json
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -71,6 +71,19 @@ def test_a_picture_cut_short_is_named(share, suffix, tmp_path_factory):
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     with pytest.raises(BrokenPicture, match=f"cut.{suffix}"):
         read(path)
+
+
+def test_check_names_a_picture_whose_turn_its_size_cannot_confirm(tmp_path, capsys):
+    exif = Image.Exif()
+    exif[274] = 3
+    Image.fromarray(RGB).save(tmp_path / "upside.jpg", exif=exif)
+    file = {
+        "images": [{"id": 1, "file_name": "upside.jpg", "height": 32, "width": 48}],
+        "categories": [{"id": 1, "name": "patch"}],
+        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [24, 16, 24, 16]}],
+    }
+    main(["check", str(write_json(tmp_path / "file.json", file))])
+    assert "upside.jpg" in capsys.readouterr().out
 
 
 def test_a_turned_tiff(tmp_path):

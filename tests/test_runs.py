@@ -312,6 +312,26 @@ def test_a_stages_own_dataset_does_not_change_the_class_statistics(shapes, smoke
     )
 
 
+def test_a_higher_cap_is_scored_and_printed(shapes, smoke_run, tmp_path):
+    settings = {"TEST.DETECTIONS_PER_IMAGE": 500, "MODEL.WEIGHTS": smoke_run / "model_final.pth"}
+    log = (run_smoke(shapes, tmp_path, settings, "--eval-only") / "log.txt").read_text()
+    assert "COCO protocol (exhaustive labels, 500 detections" in log
+
+
+def test_a_class_missing_from_the_test_file_shifts_no_label(shapes, smoke_run, tmp_path):
+    file = read_json(shapes / "val.json")
+    del file["categories"][0]
+    file["annotations"] = [a for a in file["annotations"] if a["category_id"] != 1]
+    settings = {"DATASETS.TEST": write_json(tmp_path / "val.json", file)}
+    run_smoke(
+        shapes, tmp_path, settings | {"MODEL.WEIGHTS": smoke_run / "model_final.pth"}, "--eval-only"
+    )
+    expected = read_json(smoke_run / "scenes" / "predictions_val.json")
+    assert read_json(tmp_path / "predictions_val.json") == [
+        r for r in expected if r["category_id"] != 1
+    ]
+
+
 def test_evaluating_during_a_stage_changes_no_weight(shapes, smoke_run, tmp_path):
     assert_same_weights(run_smoke(shapes, tmp_path, {"TEST.EVAL_PERIOD": 3}), smoke_run)
     assert [r["iteration"] for r in records(tmp_path / "base") if "bbox/AP" in r] == [2, 5]

@@ -82,6 +82,15 @@ def test_accumulation_takes_the_mean_gradient_of_its_parts():
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, twin)))
 
 
+@pytest.mark.parametrize(("kind", "norm"), [("global_norm", 1), ("norm", 2**0.5)])
+def test_clipping_is_over_all_tensors_or_each(kind, norm):
+    cfg = tiny_config({"SOLVER.CLIP_GRADIENTS": {"CLIP_TYPE": kind, "CLIP_VALUE": 1}})
+    layer = torch.nn.Linear(3, 3)
+    (100 * layer(torch.ones(3)).sum()).backward()
+    Optimizer(cfg.SOLVER, layer, torch.float32).step(0)
+    assert torch.cat([p.grad.flatten() for p in layer.parameters()]).norm() == pytest.approx(norm)
+
+
 def test_replay_sees_each_new_batch_through_the_buffers_it_recorded(monkeypatch):
     """The stand-in for a graph is the recorded closure, which holds its first batch's tensors."""
     monkeypatch.setattr(graphs, "WARM_UP_STEPS", 2)

@@ -2,6 +2,9 @@
 
 import json
 import pickle
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from threading import Thread
 
 import numpy as np
 import pytest
@@ -168,6 +171,17 @@ def test_an_array_of_objects_is_refused(tmp_path):
     (tmp_path / "objects.pkl").write_bytes(pickle.dumps({"model": {"a": np.array([None])}}))
     with pytest.raises(UserError, match="could run code"):
         read_weights(str(tmp_path / "objects.pkl"))
+
+
+def test_weights_by_address_come_with_no_noise(tmp_path, monkeypatch, capfd, caplog):
+    monkeypatch.setenv("FVCORE_CACHE", str(tmp_path / "cache"))
+    torch.save({"model": {"a": torch.ones(1)}}, tmp_path / "model.pth")
+    with HTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
+        Thread(target=server.handle_request, daemon=True).start()
+        assert read_weights(f"http://127.0.0.1:{server.server_port}/model.pth").state == {"a": 1}
+    assert "Traceback" not in capfd.readouterr().err + caplog.text
 
 
 def test_a_newer_format_is_refused(tmp_path):

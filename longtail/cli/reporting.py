@@ -1,6 +1,7 @@
 """How a command speaks, and how it ends when something is wrong."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -11,6 +12,7 @@ from longtail.errors import UserError
 @contextmanager
 def reporting() -> Iterator[None]:
     """Logs to standard error. What the user can mend ends in one message, with no traceback."""
+    warnings.filterwarnings("ignore", "torch.meshgrid")  # set off by detectron2's anchors
     with ExitStack() as stack:
         if not logger.handlers:
             stack.enter_context(logging_to())

@@ -93,7 +93,7 @@ def check(annotations: Path, images: Path | None, object_centric: Sequence[str])
             for row, count in zip(findings.classes, counts, strict=True):
                 row.object_centric = count
             findings.notes.append(pictures.coverage(classes.names))
-            findings.faults += _broken(pictures.paths, None)
+            _decode_all(pictures.paths, None, findings)
     return findings
 
 
@@ -104,13 +104,19 @@ def _check_images(store: Store, root: Path, is_given: bool, findings: Findings) 
     elif missing:
         findings.faults.append(f"{len(missing):,} pictures are not in {root}: {some(missing)}.")
     else:
-        findings.faults += _broken(paths, store.sizes)
+        _decode_all(paths, store.sizes, findings)
 
 
-def _broken(paths: np.ndarray, sizes: np.ndarray | None) -> list[str]:
-    progress, faults = Progress("Checking pictures", len(paths)), []
+def _decode_all(paths: np.ndarray, sizes: np.ndarray | None, findings: Findings) -> None:
+    progress, undecided = Progress("Checking pictures", len(paths)), []
     for result in inspect_pictures(paths, sizes):
         progress.advance()
         if isinstance(result, BrokenPicture):
-            faults.append(str(result))
-    return faults
+            findings.faults.append(str(result))
+        elif sizes is not None and result.orientation in (2, 3, 4):
+            undecided.append(result.path)
+    if undecided:
+        findings.notes.append(
+            "These will be mirrored or given a half turn, as their EXIF data says. If they were "
+            f"labelled unturned, their boxes will be wrong: {some(undecided)}."
+        )

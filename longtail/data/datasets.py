@@ -11,7 +11,7 @@ import numpy as np
 
 from longtail.classes import Category, Classes
 from longtail.data.cache import load_store
-from longtail.data.images import BrokenPicture, Picture, Size
+from longtail.data.images import BrokenPicture, Picture
 from longtail.data.sampling import distinct_pairs
 from longtail.data.store import Store
 from longtail.errors import UserError, some
@@ -76,10 +76,10 @@ def load_dataset(name: str, image_root: str = "") -> Dataset:
 
 def inspect_pictures(
     paths: np.ndarray, stated_sizes: np.ndarray | None = None
-) -> Iterator[Size | BrokenPicture]:
-    """Decodes each picture, on all cores, and gives its size or what is wrong with it."""
+) -> Iterator[Picture | BrokenPicture]:
+    """Decodes each picture, on all cores, and gives its header or what is wrong with it."""
 
-    def inspect(image: int) -> Size | BrokenPicture:
+    def inspect(image: int) -> Picture | BrokenPicture:
         stated = None if stated_sizes is None else tuple(stated_sizes[image].tolist())
         try:
             picture = Picture.open(
@@ -88,7 +88,7 @@ def inspect_pictures(
             picture.pixels((1, 1))
         except BrokenPicture as error:
             return error
-        return picture.size
+        return picture._replace(data=b"")
 
     with ThreadPoolExecutor() as pool:
         for start in range(0, len(paths), 1024):
@@ -102,7 +102,7 @@ def usable_pictures(name: str, paths: np.ndarray) -> tuple[Pictures, np.ndarray]
         if isinstance(result, BrokenPicture):
             logger.warning(f"Skipping the picture {result.path}: {result.reason}.")
         else:
-            sizes[image] = result
+            sizes[image] = result.size
     usable = np.flatnonzero(sizes[:, 0])
     return Pictures(name, paths[usable], sizes[usable]), usable
 

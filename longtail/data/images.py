@@ -22,6 +22,8 @@ _REDUCTIONS = {
     2: cv2.IMREAD_REDUCED_COLOR_2,
 }
 
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # see MOST_PIXELS
+
 Size = tuple[int, int]
 """Height and width."""
 
@@ -89,8 +91,7 @@ class Picture(NamedTuple):
 @contextmanager
 def _reading(path: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        yield
     except Image.DecompressionBombError as error:
         raise BrokenPicture(path, f"it has over {MOST_PIXELS:,} pixels") from error
     except (OSError, SyntaxError, ValueError) as error:
