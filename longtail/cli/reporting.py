@@ -12,7 +12,7 @@ from longtail.errors import UserError
 @contextmanager
 def reporting() -> Iterator[None]:
     """Logs to standard error. What the user can mend ends in one message, with no traceback."""
-    warnings.filterwarnings("ignore", "torch.meshgrid")  # set off by detectron2's anchors
+    warnings.filterwarnings("ignore", "torch.meshgrid")  # from the stock model of an export
     with ExitStack() as stack:
         if not logger.handlers:
             stack.enter_context(logging_to())

@@ -103,10 +103,10 @@ class _Graph(nn.Module):
 
     def _propose(self, maps: list[Tensor], size: Tensor) -> Tensor:
         rpn, boxes, scores = self.model.proposal_generator, [], []
-        for level, anchors in zip(maps, rpn.anchor_generator(maps), strict=True):
+        for level, anchors in zip(maps, rpn.anchors_by_level(maps), strict=True):
             logits, deltas = (part[0] for part in rpn.dense([level]))
             logits, best = _best(logits, rpn.pre_nms_topk[False])
-            moved = _clip(rpn.transform.apply_deltas(deltas[best], anchors.tensor[best]), size)
+            moved = _clip(rpn.transform.apply_deltas(deltas[best], anchors[best]), size)
             sides = moved[:, 2:] - moved[:, :2]
             logits = torch.where(sides.min(1).values > rpn.min_size, logits, -torch.inf)
             limits = (rpn.post_nms_topk[False], rpn.nms_threshold, -1e30)

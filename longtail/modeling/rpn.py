@@ -90,7 +90,21 @@ class BatchedRPN(nn.Module):
 
     def anchors(self, maps: list[Tensor]) -> Tensor:
         """[P × A, 4]"""
-        return torch.cat([level.tensor for level in self.anchor_generator(maps)])
+        return torch.cat(self.anchors_by_level(maps))
+
+    def anchors_by_level(self, maps: list[Tensor]) -> list[Tensor]:
+        """The generator's anchors. Its own `forward` lays them out on the host, in git main."""
+        generator, found = self.anchor_generator, []
+        for level, stride, cell in zip(
+            maps, generator.strides, generator.cell_anchors, strict=True
+        ):
+            y, x = (
+                (torch.arange(side, device=cell.device) + generator.offset) * stride
+                for side in level.shape[2:]
+            )
+            y, x = torch.meshgrid(y, x, indexing="ij")
+            found.append((torch.stack([x, y, x, y], -1)[:, :, None] + cell).reshape(-1, 4))
+        return found
 
     @torch.no_grad()
     def dense(self, maps: list[Tensor]) -> tuple[Tensor, Tensor]:

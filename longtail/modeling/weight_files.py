@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 import torch
 from detectron2.utils.file_io import PathManager
+from iopath.common.file_io import g_pathmgr
 from torch import Tensor
 
 from longtail.classes import Classes
@@ -138,7 +139,8 @@ def _numeric_dtype(code: str, *_: object) -> np.dtype:
 
 
 def _fetch(address: str) -> Path:
-    PathManager.set_logging(False)
+    for manager in (PathManager, g_pathmgr):
+        manager.set_logging(False)  # iopath 0.1.9's telemetry prints a traceback
     try:
         return Path(PathManager.get_local_path(address))
     except (OSError, KeyError) as error:
