@@ -332,6 +332,15 @@ def test_a_class_missing_from_the_test_file_shifts_no_label(shapes, smoke_run, t
     ]
 
 
+def test_a_plain_run_can_take_mosaic_stages_later(shapes, tmp_path):
+    run_smoke(shapes, tmp_path, {"STAGES": "{}", "DATASETS.OBJECT_CENTRIC": ""})
+    trained = weights_of(tmp_path)
+    stages = {"STAGES": "{}", "STAGES.train": "{}", "STAGES.mosaic": "{INPUT.MOSAIC.SHARE: 1}"}
+    run_smoke(shapes, tmp_path, stages, "--resume")
+    torch.testing.assert_close(weights_of(tmp_path / "train"), trained, atol=0, rtol=0)
+    assert torch.load(tmp_path / "model_final.pth")["stage"] == "mosaic"
+
+
 def test_evaluating_during_a_stage_changes_no_weight(shapes, smoke_run, tmp_path):
     assert_same_weights(run_smoke(shapes, tmp_path, {"TEST.EVAL_PERIOD": 3}), smoke_run)
     assert [r["iteration"] for r in records(tmp_path / "base") if "bbox/AP" in r] == [2, 5]

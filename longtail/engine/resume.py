@@ -63,6 +63,8 @@ def check_continues(cfg: CfgNode, classes: Classes, checkpoint: Checkpoint) -> N
         free: tuple[str, ...] = _FREE
         if old.name == checkpoint["stage"] and _same_so_far(old.cfg, new.cfg, checkpoint["step"]):
             free += ("SOLVER.MAX_ITER", "SOLVER.STEPS")
+        if not (old.cfg.INPUT.MOSAIC.SHARE or new.cfg.INPUT.MOSAIC.SHARE):
+            free += ("DATASETS.OBJECT_CENTRIC", "INPUT.MOSAIC.", "PSEUDO_LABELS.")
         values = flatten(new.cfg)
         for key, value in flatten(old.cfg).items():
             if values[key] != value and not key.startswith(free) and not key.endswith("_TEST"):
