@@ -18,11 +18,14 @@ lint: $(READY)
 env: $(READY)
 
 # lvis is only the tests' reference, and its own requirements would bring in desktop OpenCV.
+# A CUDA torch brings its own Triton; a CPU one needs it only to test the kernels.
 $(READY): environment.yml pyproject.toml | $(MICROMAMBA)
 	$(MICROMAMBA) $(if $(wildcard .conda/conda-meta),install,create) --quiet --yes \
 		--prefix "$(CURDIR)/.conda" --file environment.yml
 	$(PYTHON) -m pip install --quiet --editable ".[dev]"
 	$(PYTHON) -m pip install --quiet --no-deps lvis==0.5.3
+	$(PYTHON) -c "import triton" 2>/dev/null || \
+		$(PYTHON) -m pip install --quiet "triton==3.6.0; sys_platform == 'linux'"
 	touch $@
 
 .bootstrap/bin/micromamba:
