@@ -81,7 +81,7 @@ class Bench:
         yield Row("evaluate", "300 masks an image", "images/s", ours[0], peer[0])
 
     def score(self) -> Iterator[Row]:
-        count = 300 if self.quick else 2000
+        count = 1000 if self.quick else 2000
         inputs = (self.inputs.annotations(count), self.inputs.results(count))
         shutil.rmtree(self.cache / "longtail" / "annotations", ignore_errors=True)
         ours, peer = (
