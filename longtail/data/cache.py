@@ -28,13 +28,13 @@ def load_store(path: Path) -> Store:
         return _parse(path)
     home = cache_folder() / "annotations" / _digest(path.resolve())
     folder = home / _digest(_LAYOUT_VERSION, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    with suppress(OSError, ValueError, EOFError):
-        return Store.open(folder)
+    if (cached := _open_if_whole(folder)) is not None:
+        return cached
 
     store = _parse(path)
     try:
         for stale in home.glob("[!.]*"):
-            if stale != folder or not _is_whole(folder):
+            if stale != folder or _open_if_whole(folder) is None:
                 shutil.rmtree(stale, ignore_errors=True)
         home.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=home) as partial:
@@ -53,10 +53,10 @@ def _parse(path: Path) -> Store:
     return build_store(file, str(path))
 
 
-def _is_whole(folder: Path) -> bool:
+def _open_if_whole(folder: Path) -> Store | None:
     with suppress(OSError, ValueError, EOFError):
-        return Store.open(folder) is not None
-    return False
+        return Store.open(folder)
+    return None
 
 
 def _digest(*parts: object) -> str:

@@ -30,13 +30,10 @@ class Mapper:
 
     def scene(self, dataset: Dataset, labels: np.ndarray, side: int, image: int) -> Sample:
         """The same with its objects. `labels` has each object's class, or -1 to leave it out."""
-        objects = dataset.store.objects(image)
-        objects = objects[labels[objects] >= 0]
+        objects, boxes = dataset.store.labelled(image, labels)
         pixels = self.plain(dataset, side, image).image
         height, width = size = pixels.shape[:2]
         scale = np.tile((size / dataset.sizes[image])[::-1], 2)
-        boxes = dataset.store.boxes[objects]
-        boxes[:, 2:] += boxes[:, :2]
         boxes = (boxes * scale).clip(0, [width, height] * 2)
         edges = []
         if self.with_masks:

@@ -57,10 +57,7 @@ class LabelledTiles:
 
     def __getitem__(self, index: int) -> Tile:
         image = self._images[index]
-        objects = self.dataset.store.objects(image)
-        objects = objects[self._classes[objects] >= 0]
-        boxes = self.dataset.store.boxes[objects]
-        boxes[:, 2:] += boxes[:, :2]
+        objects, boxes = self.dataset.store.labelled(image, self._classes)
         fractions = (boxes / np.tile(self.dataset.sizes[image, ::-1], 2)).clip(0, 1)
         return Tile(self.dataset.picture(image), fractions, self._classes[objects])
 

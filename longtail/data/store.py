@@ -71,6 +71,14 @@ class Store:
     def objects(self, image: int) -> np.ndarray:
         return np.arange(*self.object_starts[image : image + 2])
 
+    def labelled(self, image: int, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The image's objects whose `labels` are not -1, and their boxes as x1, y1, x2, y2."""
+        objects = self.objects(image)
+        objects = objects[labels[objects] >= 0]
+        boxes = self.boxes[objects]
+        boxes[:, 2:] += boxes[:, :2]
+        return objects, boxes
+
     def mask(self, index: int) -> Segmentation:
         start, stop = self.mask_starts[index : index + 2]
         return parse_mask(self.masks[start:stop].data) if stop > start else None

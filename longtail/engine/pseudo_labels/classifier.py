@@ -1,6 +1,5 @@
 """The image classifier that LORE asks, trained on the object-centric pictures themselves."""
 
-import logging
 import math
 import os
 from contextlib import closing
@@ -22,8 +21,6 @@ from longtail.engine.device import autocast, choose_precision
 from longtail.errors import UserError, suggestion
 from longtail.files import atomic_write
 from longtail.modeling.weight_files import IMAGENET_MEAN, IMAGENET_STD, read_file, read_weights
-
-logger = logging.getLogger(__name__)
 
 
 class PictureClassifier(nn.Module):
