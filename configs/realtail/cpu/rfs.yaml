@@ -1,0 +1,5 @@
+# Repeat-factor sampling alone, on a frozen ResNet-18.
+_BASE_: [../../parts/r18_small.yaml, ../../parts/realtail.yaml]
+MODEL.BACKBONE.FREEZE_AT: 5
+INPUT: {MIN_SIZE_TRAIN: [224, 256, 288], MAX_SIZE_TRAIN: 384, MIN_SIZE_TEST: 288, MAX_SIZE_TEST: 384}
+SOLVER: {MAX_ITER: 4000, STEPS: [2950, 3650]}
