@@ -8,6 +8,9 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from torch import Tensor, nn
 
 from longtail.modeling.timm_backbone import TimmBackbone
+from longtail.modeling.vit_backbone import ViTBackbone
+
+_FROM_TIMM = {"build_timm_fpn_backbone": TimmBackbone, "build_vit_pyramid_backbone": ViTBackbone}
 
 
 class FoldedConv2d(Conv2d):
@@ -22,7 +25,10 @@ class FoldedConv2d(Conv2d):
 
 
 class FeaturePyramidNetwork(FPN):
-    """The FPN with its top-down half as a function of its own, so that it compiles by itself."""
+    """The FPN with its top-down half as a function of its own, so that it compiles by itself.
+
+    On a plain ViT it is a simple feature pyramid: no level is added to the next.
+    """
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         return self.top_down(self.bottom_up(images))
@@ -33,7 +39,7 @@ class FeaturePyramidNetwork(FPN):
         layers = zip(self.in_features[::-1], self.lateral_convs, self.output_convs, strict=True)
         for name, lateral, output in layers:
             x = lateral(stages[name])
-            if coarser is not None:
+            if coarser is not None and not isinstance(self.bottom_up, ViTBackbone):
                 x = x + F.interpolate(coarser, scale_factor=2.0)
                 x = x / 2 if self._fuse_type == "avg" else x
             coarser = x
@@ -44,8 +50,8 @@ class FeaturePyramidNetwork(FPN):
 
 def build_backbone(cfg: CfgNode) -> FeaturePyramidNetwork:
     model, fpn = cfg.MODEL, cfg.MODEL.FPN
-    if model.BACKBONE.NAME == "build_timm_fpn_backbone":
-        bottom_up = TimmBackbone(
+    if kind := _FROM_TIMM.get(model.BACKBONE.NAME):
+        bottom_up = kind(
             model.TIMM.NAME, fpn.IN_FEATURES, model.TIMM.DROP_PATH, model.BACKBONE.FREEZE_AT
         )
     else:

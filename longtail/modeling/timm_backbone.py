@@ -11,23 +11,27 @@ from longtail.errors import UserError, suggestion
 STAGE_NAMES = ("res2", "res3", "res4", "res5")
 
 
+def timm_model(key: str, name: str, **options: Any) -> Any:
+    """With random weights. `key` is the config's key that gave the name."""
+    import timm  # slow to import
+
+    if not timm.is_model(name):
+        hint = suggestion(name, timm.list_models())
+        raise UserError(f"{key} {name!r} is not a timm model.{hint}")
+    return timm.create_model(name, **options)
+
+
 class TimmBackbone(Backbone):
     """Its four stages go by a ResNet's names. Each output gets a layer norm, as in Swin's paper."""
 
     def __init__(
         self, name: str, out_features: Sequence[str], drop_path: float, freeze_at: int
     ) -> None:
-        import timm  # slow to import
-
         super().__init__()
-        if not timm.is_model(name):
-            hint = suggestion(name, timm.list_models())
-            raise UserError(f"MODEL.TIMM.NAME {name!r} is not a timm model.{hint}")
         # At its usual 224 pixels, a Swin's last stage would be built with windows that never shift.
         any_size = {"img_size": 896, "strict_img_size": False, "always_partition": True}
         options: dict[str, Any] = any_size if name.startswith("swin") else {}
-        model: Any = timm.create_model(name, drop_path_rate=drop_path, **options)
-        self.model = model
+        self.model = timm_model("MODEL.TIMM.NAME", name, drop_path_rate=drop_path, **options)
         stages = [dict(stage) for stage in self.model.feature_info]
         if [stage["reduction"] for stage in stages] != [4, 8, 16, 32]:
             raise UserError(f"MODEL.TIMM.NAME {name} must have four stages, of strides 4 to 32.")

@@ -17,6 +17,7 @@ from longtail.modeling.weight_files import Weights
 logger = logging.getLogger(__name__)
 
 _BOTTOM_UP = "backbone.bottom_up."
+_CLASSIFIER = ("fc.", "head.", "norm.", "fc_norm.", "attn_pool.")
 _PER_CLASS = re.compile(r"\.(cls_score|bbox_pred|classification|mask_head\.predictor)\.")
 _NOT_LEARNED = re.compile(
     r"^pixel_(mean|std)$|cell_anchors|num_batches_tracked$|relative_position_index$|attn_mask$"
@@ -61,7 +62,7 @@ def load_weights(
     if exactly:  # a Mask R-CNN's weights make a whole Faster R-CNN
         extra = [key for key in extra if ".mask_head." not in key]
     else:
-        new = (".norms.", *reset)
+        new = (".norms.", ".rescale.", *reset)
         lacking = [key for key in lacking if key.startswith(_BOTTOM_UP) and not _has(key, new)]
         extra = [key for key in extra if key.startswith(_BOTTOM_UP)]
         misshapen = [key for key in misshapen if not _PER_CLASS.search(key)]
@@ -89,9 +90,10 @@ def _outermost(missing: list[str], own: dict[str, Tensor]) -> list[str]:
 
 def _renamed(weights: Weights, own: dict[str, Tensor]) -> dict[str, Tensor]:
     state = dict(weights.state)
-    body = [key for key in state if not key.startswith(("fc.", "head.", "norm."))]
-    if any(f"{_BOTTOM_UP}model.{key}" in own for key in body):  # for a `TimmBackbone`
-        return {f"{_BOTTOM_UP}model.{key}": state[key] for key in body}
+    timm_names = {key: f"{_BOTTOM_UP}model.{key}" for key in state}
+    body = [key for key in state if timm_names[key] in own or not key.startswith(_CLASSIFIER)]
+    if any(name in own for name in timm_names.values()):
+        return {timm_names[key]: state[key] for key in body}
     if "layer1.0.conv1.weight" in state:  # torchvision's and timm's ResNets
         return {_resnet_name(key): state[key] for key in body}
     if weights.loose_names:

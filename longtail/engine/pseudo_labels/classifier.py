@@ -18,8 +18,9 @@ from longtail.data.images import BrokenPicture, Picture, resize
 from longtail.data.loader import load_ahead
 from longtail.data.object_centric import ObjectCentric
 from longtail.engine.device import autocast, choose_precision
-from longtail.errors import UserError, suggestion
+from longtail.errors import UserError
 from longtail.files import atomic_write
+from longtail.modeling.timm_backbone import timm_model
 from longtail.modeling.weight_files import IMAGENET_MEAN, IMAGENET_STD, read_file, read_weights
 
 
@@ -30,13 +31,9 @@ class PictureClassifier(nn.Module):
     std: Tensor
 
     def __init__(self, settings: CfgNode, num_classes: int, precision: torch.dtype) -> None:
-        import timm  # slow to import
-
         super().__init__()
-        if not timm.is_model(settings.NAME):
-            hint = suggestion(settings.NAME, timm.list_models())
-            raise UserError(f"PSEUDO_LABELS.LORE.CLASSIFIER.NAME is not a timm model.{hint}")
-        self.network = timm.create_model(settings.NAME, num_classes=num_classes)
+        key = "PSEUDO_LABELS.LORE.CLASSIFIER.NAME"
+        self.network = timm_model(key, settings.NAME, num_classes=num_classes)
         self.side, self.precision = settings.SIZE, precision
         self.register_buffer("mean", torch.tensor(IMAGENET_MEAN) * 255)
         self.register_buffer("std", torch.tensor(IMAGENET_STD) * 255)

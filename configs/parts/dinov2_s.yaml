@@ -1,0 +1,5 @@
+# A frozen ViT-S that DINOv2 trained without labels, under a simple feature pyramid.
+MODEL:
+  WEIGHTS: timm/vit_small_patch14_dinov2.lvd142m
+  BACKBONE: {NAME: build_vit_pyramid_backbone, FREEZE_AT: 5}
+  TIMM.NAME: vit_small_patch14_dinov2
