@@ -40,7 +40,9 @@ def accuracy(data: Path, folder: Path) -> bool:
     jobs = [start("-m", "pytest", "-q", "tests/test_kernels.py", "tests/test_step.py")]
     for (fast, seed), output in runs.items():
         own = ("FAST_PATH", fast, "SEED", seed, "OUTPUT_DIR", output)
-        jobs.append(start("train_net.py", "realtail/cpu/papers", *dataset, *SHORT, *FINE_TUNING, *own))
+        jobs.append(
+            start("train_net.py", "realtail/cpu/papers", *dataset, *SHORT, *FINE_TUNING, *own)
+        )
     failed = [job.wait() for job in jobs]
     rows = []
     for (fast, seed), output in runs.items():

@@ -19,6 +19,11 @@ class Sample(NamedTuple):
     edges: Sequence[np.ndarray] = ()  # each object's outline, with no rows if it has no mask
     is_mosaic: bool = False
 
+    def only(self, keep: np.ndarray) -> "Sample":
+        """With the objects at which `keep` is true."""
+        edges = [part for part, kept in zip(self.edges, keep, strict=False) if kept]
+        return self._replace(boxes=self.boxes[keep], classes=self.classes[keep], edges=edges)
+
 
 class Batch(NamedTuple):
     """B images with room for G objects each. What lies in the padding is never used."""

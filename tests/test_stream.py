@@ -108,7 +108,7 @@ def test_a_sample_is_what_detectron2s_mapper_makes(flip, shapes):
     )
     (stream,), stock = batches.streams, DatasetMapper(cfg, True)
     stock.augmentations.augs[1].prob = 1
-    ours = stream.mapper.flip(stream.source.load(np.array([0]), 150))
+    ours = stream.mapper.flip(stream.source.load(np.array([0]), 150, np.random.default_rng(0)))
     theirs = stock(
         load_coco_json(shapes / "train.json", shapes / "images")[stream.source.images[0]]
     )

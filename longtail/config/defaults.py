@@ -18,8 +18,18 @@ def get_cfg() -> CfgNode:
     cfg.DATASETS.TRAIN_SHOTS = 0
     cfg.DATALOADER.REPEAT_THRESHOLD = "auto"
     cfg.DATALOADER.MAX_BROKEN_SHARE = 0.01
+    cfg.INPUT.ZOOM = (1.0, 1.0)
+    cfg.INPUT.PASTE = 0
+    cfg.INPUT.STITCH = 0.0
     cfg.INPUT.MOSAIC = CfgNode(
-        {"SHARE": 0.0, "GRID": (2, 2), "SAME_CLASS": False, "BOXES": "fixed", "CROP": 0.8}
+        {
+            "SHARE": 0.0,
+            "GRID": (2, 2),
+            "SAME_CLASS": False,
+            "BOXES": "fixed",
+            "CROP": 0.8,
+            "TEACH": "all",
+        }
     )
 
     cfg.PSEUDO_LABELS = CfgNode({"THRESHOLD": 0.5, "GAMMA": 0.5, "NMS_THRESH": 0.5})

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from longtail.batch import Batch, Sample, collate
+from longtail.data.geometry import shrunk
 from longtail.data.stream import Stream
 from longtail.errors import UserError
 
@@ -37,6 +38,7 @@ class TrainingBatches:
         """Each step comes in `parts`, or with `by_stream` in that many for each stream."""
         self.streams, self.size_divisibility = streams, size_divisibility
         self.num_pictures = sum(len(stream.source) for stream in streams)
+        self._mixed = len(streams) > 1 and not by_stream
         pools = [[(stream, slot) for slot in range(stream.batch_size)] for stream in streams]
         if not by_stream:
             pools = [[slot for pool in pools for slot in pool]]
@@ -48,6 +50,9 @@ class TrainingBatches:
             [stream.sample(step * stream.batch_size + slot, broken) for stream, slot in part]
             for part in self._parts
         ]
+        if self._mixed:  # mosaics then cost the scenes no padding
+            room = self.streams[0].canvas(step)
+            parts = [[shrunk(one, room) if one.is_mosaic else one for one in p] for p in parts]
         return StepData([collate(part, self.size_divisibility) for part in parts], broken)
 
 

@@ -23,15 +23,18 @@ class Mapper:
     flip_axis: str = "horizontal"
     with_masks: bool = False
 
-    def plain(self, pictures: Pictures, side: int, image: int) -> Sample:
-        """A picture with its short side at `side`."""
-        height, width = fit(pictures.sizes[image], side, self.longest_side).tolist()
+    def plain(self, pictures: Pictures, side: int, image: int, zoom: float = 1) -> Sample:
+        """A picture with its short side at `side`, and then enlarged by `zoom`."""
+        size = fit(pictures.sizes[image], side, self.longest_side)
+        height, width = np.ceil(size * zoom).astype(int).tolist()
         return Sample(self.colours(pictures.picture(image).pixels((height, width))))
 
-    def scene(self, dataset: Dataset, labels: np.ndarray, side: int, image: int) -> Sample:
+    def scene(
+        self, dataset: Dataset, labels: np.ndarray, side: int, image: int, zoom: float = 1
+    ) -> Sample:
         """The same with its objects. `labels` has each object's class, or -1 to leave it out."""
         objects, boxes = dataset.store.labelled(image, labels)
-        pixels = self.plain(dataset, side, image).image
+        pixels = self.plain(dataset, side, image, zoom).image
         height, width = size = pixels.shape[:2]
         scale = np.tile((size / dataset.sizes[image])[::-1], 2)
         boxes = (boxes * scale).clip(0, [width, height] * 2)
@@ -72,6 +75,4 @@ def mask_edges(mask: Segmentation) -> np.ndarray:
 
 
 def _without_empty_boxes(sample: Sample) -> Sample:
-    keep = (sample.boxes[:, 2:] - sample.boxes[:, :2] > 1e-3).all(1)
-    edges = [part for part, kept in zip(sample.edges, keep, strict=False) if kept]
-    return sample._replace(boxes=sample.boxes[keep], classes=sample.classes[keep], edges=edges)
+    return sample.only((sample.boxes[:, 2:] - sample.boxes[:, :2] > 1e-3).all(1))

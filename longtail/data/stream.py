@@ -45,13 +45,20 @@ class Stream:
         entry, rng = plan.entries[row], np.random.default_rng([*self.seed, 1, position])
         for _ in range(_MOST_REPLACEMENTS):
             try:
-                sample = self.source.load(entry, plan.sides[row])
+                sample = self.source.load(entry, plan.sides[row], rng)
             except BrokenPicture as error:
                 broken[error.path], failure = error.reason, error
                 entry = rng.choice(plan.entries)
             else:
                 return self.mapper.flip(sample) if plan.flips[row] else sample
         raise failure
+
+    def canvas(self, step: int) -> np.ndarray:
+        """The height and width that hold every sample of a step."""
+        plan, first = self.locate(step * self.batch_size)
+        rows = slice(first, first + self.batch_size)
+        sizes = self.source.sizes(plan.entries[rows])
+        return fit(sizes, plan.sides[rows], self.mapper.longest_side).max(0)
 
     def locate(self, position: int) -> tuple[Plan, int]:
         while self._epoch_starts[-1] <= position:

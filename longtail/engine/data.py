@@ -148,7 +148,8 @@ class RunData:
         if not (labels >= 0).any():
             within = f" in DATASETS.TRAIN_GROUPS {groups}" * (len(groups) < 3)
             raise UserError(f"DATASETS.TRAIN has no objects{within}: {some(cfg.DATASETS.TRAIN)}.")
-        scenes = Scenes(datasets, labels, mapper, loader.FILTER_EMPTY_ANNOTATIONS)
+        skip_empty, own = loader.FILTER_EMPTY_ANNOTATIONS, cfg.INPUT
+        scenes = Scenes(datasets, labels, mapper, skip_empty, own.ZOOM, own.PASTE, own.STITCH)
         if loader.SAMPLER_TRAIN == "ClassFirst":
             scenes.factors = class_first_factors(*scenes.objects(), len(scenes))
         elif loader.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":

@@ -79,4 +79,5 @@ class BatchedCascadeHeads(BatchedROIHeads):
         overlap, matched, _ = ops.match(boxes, batch.boxes, batch.counts)
         positive = valid & (overlap >= iou)
         labels = torch.where(positive, batch.classes.gather(1, matched), self.num_classes)
-        return BoxTargets(boxes, ops.take(batch.boxes, matched), labels, valid, batch.is_mosaic)
+        objects = ops.take(batch.boxes, matched)
+        return targets._replace(boxes=boxes, objects=objects, labels=labels, valid=valid)

@@ -32,6 +32,7 @@ class BoxTargets(NamedTuple):
     labels: Tensor  # [B, N]; C stands for background
     valid: Tensor  # [B, N]
     is_mosaic: Tensor  # [B]
+    is_rough: Tensor | None = None  # [B], whose boxes are too rough to regress to
 
 
 def classes_or_count(cfg: CfgNode, classes: Classes | None) -> Classes:
@@ -151,7 +152,7 @@ class BoxPredictor(nn.Module):
         return scores
 
     def batch_losses(self, x: Tensor, targets: BoxTargets) -> dict[str, Tensor]:
-        boxes, objects, classes, valid, is_mosaic = targets
+        boxes, objects, classes, valid, is_mosaic, is_rough = targets
         logits = self.cls_score(x.flatten(0, 1)).float()
         if self.left_out is not None:
             logits = logits.masked_fill(self.left_out, -1e4)
@@ -160,6 +161,8 @@ class BoxPredictor(nn.Module):
 
         x, boxes, classes = (part[:, : objects.shape[1]] for part in (x, boxes, classes))
         positive = classes < self.num_classes
+        if is_rough is not None:
+            positive = positive & ~is_rough[:, None]
         deltas = self.deltas(x, classes * positive)
         # Dividing by all regions gives each object the same weight, however many there are.
         location = self.box_loss(deltas, boxes, objects, classes, positive) / valid.sum().clamp(

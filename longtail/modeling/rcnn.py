@@ -55,6 +55,7 @@ class LongTailRCNN(nn.Module):
         domain_classifier: DomainClassifier | None = None,
         self_training: SelfTraining | None = None,
         oracle: bool = False,
+        mosaics_teach: str = "all",
     ) -> None:
         """
         Args:
@@ -71,7 +72,7 @@ class LongTailRCNN(nn.Module):
         self.register_buffer("pixel_std", torch.tensor(pixel_std), persistent=False)
         self.register_buffer("progress", torch.zeros(()), persistent=False)
         self.finest = backbone.output_shape()[levels[0]].stride.bit_length() - 1
-        self.loss_weights, self.oracle = loss_weights, oracle
+        self.loss_weights, self.oracle, self.mosaics_teach = loss_weights, oracle, mosaics_teach
         # What no loss trains is frozen, or weight decay would wear it away.
         trained = ["backbone.", "domain_classifier."]
         trained += [part for name in loss_weights for part in _TRAINED_BY[name]]
@@ -103,6 +104,7 @@ class LongTailRCNN(nn.Module):
             "pixel_std": model.PIXEL_STD,
             "loss_weights": {name: weights.get(name, 1.0) for name in active},
             "trainable": model.TRAINABLE,
+            "mosaics_teach": cfg.INPUT.MOSAIC.TEACH,
             "oracle": cfg.TEST.ORACLE_CLASSES,
         }
         if (node := model.ADVERSARIAL).ENABLED:
@@ -158,6 +160,15 @@ class LongTailRCNN(nn.Module):
         anchors = rpn.anchors(maps)
         anchor_samples = rpn.sample(pyramid, anchors, batch)
         targets, matched = heads.sample(rpn.propose(maps, anchors, batch.sizes), batch)
+        if self.mosaics_teach != "all":
+            is_scene = ~batch.is_mosaic[:, None]
+            anchor_samples = anchor_samples._replace(
+                valid=anchor_samples.valid & is_scene, positive=anchor_samples.positive & is_scene
+            )
+            targets = targets._replace(is_rough=batch.is_mosaic)
+        if self.mosaics_teach == "class":
+            is_object = targets.labels < heads.num_classes
+            targets = targets._replace(valid=targets.valid & (is_scene | is_object))
 
         boxes = heads.box_pooler.regions(targets.boxes, targets.valid)
         masks = heads.mask_targets(targets, matched, batch) if "mask" in self.loss_weights else None

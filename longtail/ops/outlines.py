@@ -29,3 +29,15 @@ def bitmap_edges(mask: np.ndarray) -> np.ndarray:
     borders = np.diff(mask.astype(bool), axis=0, prepend=False, append=False)
     y, x = np.diff(borders, axis=1, prepend=False, append=False).nonzero()
     return np.stack([x[::2], y[::2], x[1::2], y[::2], 0 * y[::2]], 1).astype(np.float32)
+
+
+def edge_bitmap(edges: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Which pixels of [height, width] have their centre in the mask."""
+    centres = np.arange(width) + 0.5
+    crossing, column = ((edges[:, :1] <= centres) != (edges[:, 2:3] <= centres)).nonzero()
+    x1, y1, x2, y2, polygon = edges[crossing].T
+    y = y1 + (centres[column] - x1) * (y2 - y1) / (x2 - x1)
+    flips = np.zeros((int(polygon.max(initial=0)) + 1, height + 1, width), bool)
+    row = np.ceil(y - 0.5).clip(0, height).astype(int)
+    np.logical_xor.at(flips, (polygon.astype(int), row, column), True)
+    return np.logical_xor.accumulate(flips[:, :-1], axis=1).any(0)

@@ -1,0 +1,2 @@
+_BASE_: adamw.yaml
+INPUT.MOSAIC: {SHARE: 0.125, TEACH: classifier}
