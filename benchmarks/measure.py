@@ -57,11 +57,14 @@ def in_fresh_process(
     return value, memory
 
 
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return names[0] if names else "a CPU"
+
+
 def hardware() -> str:
     import torch
 
-    info = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    cpu = names[0] if names else "a CPU"
-    return f"{os.cpu_count()} cores of {cpu}, {gpu}, torch {torch.__version__}"
+    return f"{os.cpu_count()} cores of {cpu_name()}, {gpu}, torch {torch.__version__}"

@@ -1,6 +1,6 @@
 """Trains recipes on RealTail, adds their scores to realtail.csv, and prints the summary.
 
-A run that the file already has is skipped, and one that was cut short goes on where it stopped.
+A finished run is not repeated, and one that was cut short goes on where it stopped.
 """
 
 import argparse
@@ -9,10 +9,15 @@ import json
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
+from statistics import mean
 from typing import NamedTuple
 
 import torch
+from measure import cpu_name
+
+from longtail.console import table
 
 ROOT = Path(__file__).resolve().parents[1]
 SEEDS = {"cpu": (1, 2), "gpu": (1, 2, 3)}
@@ -24,7 +29,8 @@ SCORES = {
     "mask_AP": ("segm", "AP"),
     "mask_APr": ("segm", "APr"),
 }
-COLUMNS = ("tier", "recipe", "seed", "split", "steps", *SCORES, "minutes", "hardware", "commit")
+KEY = ("tier", "recipe", "seed", "split")
+COLUMNS = (*KEY, "steps", *SCORES, "minutes", "hardware", "commit")
 
 Row = dict[str, str]
 
@@ -36,9 +42,10 @@ class Run(NamedTuple):
     folder: Path
 
     def train_net(self, *arguments: object) -> None:
-        config = ROOT / "configs/realtail" / self.tier / f"{self.recipe}.yaml"
+        config = config_of(self.tier, self.recipe)
         command = [sys.executable, ROOT / "train_net.py", "--config-file", config, *arguments]
-        subprocess.run(list(map(str, command)), check=True)
+        if status := subprocess.call(list(map(str, command))):
+            sys.exit(status)
 
     def train(self, data: Path) -> None:
         """Also scores val. The time of every attempt is added to the folder's seconds.txt."""
@@ -58,9 +65,11 @@ class Run(NamedTuple):
         weights = ("MODEL.WEIGHTS", self.folder / "model_final.pth")
         self.train_net("--eval-only", *weights, "OUTPUT_DIR", self.folder, *val_of(holdout))
 
+    def results(self, split: str) -> Path:
+        return self.folder / ("results.json" if split == "val" else "eval/results.json")
+
     def row(self, split: str) -> Row:
-        results = self.folder / ("results.json" if split == "val" else "eval/results.json")
-        (scores,) = json.loads(results.read_text()).values()
+        (scores,) = json.loads(self.results(split).read_text()).values()
         finals = [torch.load(path, mmap=True) for path in self.folder.glob("*/model_final.pth")]
         seconds = sum(map(float, (self.folder / "seconds.txt").read_text().split()))
         commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT)
@@ -72,6 +81,10 @@ class Run(NamedTuple):
         return dict(zip(COLUMNS, map(str, values), strict=True))
 
 
+def config_of(tier: str, recipe: str) -> Path:
+    return ROOT / "configs/realtail" / tier / f"{recipe}.yaml"
+
+
 def val_of(data: Path) -> tuple[object, ...]:
     return "DATASETS.TEST", data / "annotations/val.json", "DATASETS.IMAGE_ROOT", data / "images"
 
@@ -79,21 +92,42 @@ def val_of(data: Path) -> tuple[object, ...]:
 def hardware() -> str:
     if torch.cuda.is_available():
         return torch.cuda.get_device_name()
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    name = next(line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    return f"{name} x{torch.get_num_threads()}"
+    return f"{cpu_name()} x{torch.get_num_threads()}"
 
 
-def read_rows(path: Path) -> list[Row]:
-    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+def key_of(row: Row) -> tuple[str, ...]:
+    return tuple(row[column] for column in KEY)
 
 
-def add_row(path: Path, row: Row) -> None:
-    with path.open("a", newline="") as file:
+def read_rows(path: Path) -> dict[tuple[str, ...], Row]:
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {key_of(row): row for row in csv.DictReader(lines)}
+
+
+def write_row(path: Path, row: Row) -> None:
+    """In place of any earlier one of its tier, recipe, seed and split."""
+    rows = read_rows(path) | {key_of(row): row}
+    with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
-        if not file.tell():
-            writer.writeheader()
-        writer.writerow(row)
+        writer.writeheader()
+        writer.writerows(rows[key] for key in sorted(rows))
+
+
+def summary(path: Path) -> str:
+    """Each score's mean over the seeds, with half its range."""
+    groups = defaultdict(list)
+    for row in read_rows(path).values():
+        groups[row["tier"], row["split"], row["recipe"]].append(row)
+
+    def spread(values: list[float]) -> str:
+        half = f" ± {(max(values) - min(values)) / 2:.2f}" if len(values) > 1 else ""
+        return f"{mean(values):.2f}{half}"
+
+    lines = [
+        [*names, len(rows), *(spread([float(row[score]) for row in rows]) for score in SCORES)]
+        for names, rows in sorted(groups.items())
+    ]
+    return table(["tier", "split", "recipe", "seeds", *SCORES], lines, labels=3)
 
 
 def main() -> None:
@@ -106,11 +140,24 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("output/realtail"))
     parser.add_argument("--csv", type=Path, default=ROOT / "benchmarks/realtail.csv")
     args = parser.parse_args()
+    for data in filter(None, (args.realtail, args.holdout)):
+        if not (data / "annotations/val.json").is_file():
+            parser.error(f"{data} has no annotations/val.json")
+    for recipe in args.recipes:
+        if not config_of(args.tier, recipe).is_file():
+            parser.error(f"there is no recipe {config_of(args.tier, recipe)}")
     for seed in args.seeds or SEEDS[args.tier]:
         for recipe in args.recipes:
             run = Run(args.tier, recipe, seed, args.output / args.tier / f"{recipe}_{seed}")
-            run.train(args.realtail)
-            add_row(args.csv, run.row("val"))
+            jobs = {"val": (run.train, args.realtail), "holdout": (run.score, args.holdout)}
+            for split, (job, data) in jobs.items():
+                if not data:
+                    continue
+                if is_new := not run.results(split).exists():
+                    job(data)
+                if is_new or (args.tier, recipe, str(seed), split) not in read_rows(args.csv):
+                    write_row(args.csv, run.row(split))
+    print(summary(args.csv))
 
 
 if __name__ == "__main__":
