@@ -1,6 +1,5 @@
 """A dataset is annotations, and the pictures they describe."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +10,10 @@ import numpy as np
 
 from longtail.classes import Category, Classes
 from longtail.data.cache import load_store
-from longtail.data.images import BrokenPicture, Picture
+from longtail.data.images import BrokenPicture, Picture, SkippedPictures
 from longtail.data.sampling import distinct_pairs
 from longtail.data.store import Store
 from longtail.errors import UserError, some
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -97,10 +94,10 @@ def inspect_pictures(
 
 def usable_pictures(name: str, paths: np.ndarray) -> tuple[Pictures, np.ndarray]:
     """The pictures that decode, and their places in `paths`. The others are named in the log."""
-    sizes = np.zeros((len(paths), 2), np.int64)
+    sizes, skipped = np.zeros((len(paths), 2), np.int64), SkippedPictures()
     for image, result in enumerate(inspect_pictures(paths)):
         if isinstance(result, BrokenPicture):
-            logger.warning(f"Skipping the picture {result.path}: {result.reason}.")
+            skipped.report({result.path: result.reason})
         else:
             sizes[image] = result.size
     usable = np.flatnonzero(sizes[:, 0])

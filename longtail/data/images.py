@@ -1,8 +1,9 @@
 """Reading and resizing pictures."""
 
 import io
+import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,8 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from longtail.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 MOST_PIXELS = 170_000_000
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
@@ -35,6 +38,15 @@ class BrokenPicture(UserError):
 
     def __str__(self) -> str:
         return f"Cannot use the picture {self.path}: {self.reason}."
+
+
+class SkippedPictures(set[str]):
+    """The paths of broken pictures, each of which the log names once."""
+
+    def report(self, reasons: Mapping[str, str]) -> None:
+        for path in sorted(reasons.keys() - self):
+            logger.warning(f"Skipping the picture {path}: {reasons[path]}.")
+        self.update(reasons)
 
 
 class Picture(NamedTuple):

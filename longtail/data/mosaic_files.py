@@ -15,7 +15,7 @@ from longtail.console import Progress
 from longtail.data.cache import load_store
 from longtail.data.coco_file import CocoFile
 from longtail.data.datasets import is_annotation_file, load_dataset
-from longtail.data.images import Size
+from longtail.data.images import Size, SkippedPictures
 from longtail.data.loader import load_ahead
 from longtail.data.mapper import Mapper
 from longtail.data.mosaic import FixedTiles, LabelledTiles, fixed_boxes
@@ -76,14 +76,12 @@ def write_mosaics(
     count = count or len(stream.locate(0)[0].entries)
     info = {"description": "Mosaics of object-centric pictures. The boxes are pseudo-labels."}
     file = CocoFile([category.id for category in categories], names, info)
-    progress, skipped = Progress("Stitching", count), set[str]()
+    progress, skipped = Progress("Stitching", count), SkippedPictures()
     stitch, workers = partial(_stitch, stream, folder), os.cpu_count() or 1
     with closing(load_ahead(stitch, range(count), workers, torch.device("cpu"))) as mosaics:
         for name, size, boxes, classes, broken in mosaics:
             file.add(name, size, boxes, classes.tolist())
-            for path in broken.keys() - skipped:
-                logger.warning(f"Skipping the picture {path}: {broken[path]}.")
-            skipped |= broken.keys()
+            skipped.report(broken)
             progress.advance()
     file.write(folder / "annotations.json")
     save_picture(folder / "preview.jpg", contact_sheet(previews(stream, names, min(count, 12)), 4))

@@ -13,7 +13,7 @@ from longtail.classes import Classes
 from longtail.config import as_dict
 from longtail.errors import UserError
 from longtail.files import atomic_write
-from longtail.modeling.weight_files import FORMAT_VERSION, read_file
+from longtail.modeling.weight_files import FORMAT_VERSION, NewerFormat, read_file
 
 logger = logging.getLogger(__name__)
 
@@ -74,9 +74,9 @@ class StageCheckpoints:
         for path in self.newest_first():
             try:
                 return read_file(path)
+            except NewerFormat:
+                raise
             except UserError as error:
-                if error.__cause__ is None:  # intact, but not for this version
-                    raise
                 logger.warning(f"{error} Going back to the checkpoint before it.")
         return None
 

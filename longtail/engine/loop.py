@@ -10,6 +10,7 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
+from longtail.data.images import SkippedPictures
 from longtail.data.loader import TrainingBatches, load_ahead
 from longtail.engine.interrupts import Interrupted, deferring_signals
 from longtail.engine.metrics import MetricsWriter
@@ -72,15 +73,13 @@ class BrokenPictures:
 
     def __init__(self, total: int, most_share: float) -> None:
         self.total, self.most_share = total, most_share
-        self.paths: set[str] = set()
+        self.paths = SkippedPictures()
         self.unreported: dict[str, str] = {}
 
     def report(self) -> None:
         """All processes must call this at the same step."""
-        reasons, self.unreported = dict(ChainMap(*comm.all_gather(self.unreported))), {}
-        for path in sorted(reasons.keys() - self.paths):
-            logger.warning(f"Skipping the picture {path}: {reasons[path]}.")
-            self.paths.add(path)
+        self.paths.report(ChainMap(*comm.all_gather(self.unreported)))
+        self.unreported = {}
         if len(self.paths) > np.ceil(self.most_share * self.total):
             raise UserError(
                 f"{len(self.paths):,} of {self.total:,} pictures are broken, which is over "

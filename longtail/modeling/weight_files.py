@@ -23,6 +23,10 @@ FORMAT_VERSION = 1
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
+class NewerFormat(UserError):
+    """The file is intact, and not for this version."""
+
+
 @dataclass(frozen=True)
 class Weights:
     source: str
@@ -106,7 +110,7 @@ def read_file(path: Path) -> dict[str, Any]:
     except Exception as error:  # each format fails in ways of its own
         raise UserError(f"Cannot load {path}: it is damaged ({str(error)[:80]}).") from error
     if content.get("longtail_format", 0) > FORMAT_VERSION:
-        raise UserError(f"{path} was written by a newer longtail. Upgrade to open it.")
+        raise NewerFormat(f"{path} was written by a newer longtail. Upgrade to open it.")
     return content
 
 
