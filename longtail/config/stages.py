@@ -20,5 +20,13 @@ def stages_of(cfg: CfgNode) -> list[Stage]:
         own.STAGES.clear()
         for key, value in flatten(overrides).items():
             set_key(own, key, value)
+        if own.INPUT.MOSAIC.SHARE == "auto":
+            own.INPUT.MOSAIC.SHARE = _auto_mosaic_share(own)
         stages.append(Stage(name, own))
     return stages
+
+
+def _auto_mosaic_share(cfg: CfgNode) -> float:
+    """One image in eight and at least one a batch, if there are pictures to make mosaics of."""
+    has_pictures = cfg.DATASETS.OBJECT_CENTRIC or cfg.INPUT.MOSAIC.BOXES.endswith(".json")
+    return 1 / min(max(cfg.SOLVER.IMS_PER_BATCH, 2), 8) if has_pictures else 0.0

@@ -118,7 +118,7 @@ _RANGES: list[tuple[str, str, Callable[[Any], bool]]] = [
         "MAX_ITER|SOLVER.IMS_PER_BATCH|ACCUMULATE|CHECKPOINT_PERIOD|KEEP_CHECKPOINTS|_PER_IMAGE"
         "|NMS_TOPK_.*|MAX_SIZE_.*|POOLER_RESOLUTION|_DIM|_CHANNELS|CLIP_VALUE|RESNETS.NUM_GROUPS",
         "above 0",
-        lambda value: value > 0,
+        lambda value: value == "auto" or value > 0,
     ),
     (
         "BASE_LR|WEIGHT_DECAY|WARMUP_ITERS|NUM_WORKERS|NUM_CLASSES|MIN_SIZE_TEST|EVAL_PERIOD"
@@ -167,6 +167,11 @@ def validate(cfg: CfgNode) -> None:
         for key in flatten(overrides)
         if key.startswith(_WHOLE_RUN)
     ]
+    problems += [
+        f"STAGES.{name}.SOLVER.MAX_ITER must be a number: only the run's own can be auto."
+        for name, overrides in cfg.STAGES.items()
+        if flatten(overrides).get("SOLVER.MAX_ITER") == "auto"
+    ]
     found = {}
     for stage in stages_of(cfg):
         found[stage.name] = list(_bad_values(stage.cfg)) or list(_conflicts(stage.cfg))
@@ -199,6 +204,8 @@ def _conflicts(cfg: CfgNode) -> Iterator[str]:
         yield "MODEL.LOSSES has only the mask loss, and there are no masks to train on."
     if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range" and len(cfg.INPUT.MIN_SIZE_TRAIN) != 2:
         yield "INPUT.MIN_SIZE_TRAIN must be two sizes when MIN_SIZE_TRAIN_SAMPLING is range."
+    if cfg.SOLVER.MAX_ITER == "auto" and cfg.SOLVER.LR_SCHEDULER_NAME != "WarmupCosineLR":
+        yield "SOLVER.MAX_ITER auto needs WarmupCosineLR, the schedule that fits any length."
     if cfg.SOLVER.NESTEROV and not cfg.SOLVER.MOMENTUM:
         yield "SOLVER.NESTEROV needs a SOLVER.MOMENTUM."
     share, batch = cfg.INPUT.MOSAIC.SHARE, cfg.SOLVER.IMS_PER_BATCH

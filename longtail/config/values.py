@@ -11,9 +11,17 @@ from longtail.errors import UserError
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 
-# Keys whose default does not show their type: an example of it, and the one word they also take.
-_NUMBER_OR = {"DATALOADER.REPEAT_THRESHOLD": "auto", "SOLVER.WEIGHT_DECAY_BIAS": None}
+# Numbers that also take one word.
+_NUMBER_OR = {
+    "DATALOADER.REPEAT_THRESHOLD": "auto",
+    "INPUT.MOSAIC.SHARE": "auto",
+    "SOLVER.MAX_ITER": "auto",
+    "SOLVER.WEIGHT_DECAY_BIAS": None,
+}
+# Keys whose default does not show their type.
 _EXAMPLES: dict[str, Any] = {
+    "DATALOADER.REPEAT_THRESHOLD": 0.0,
+    "SOLVER.WEIGHT_DECAY_BIAS": 0.0,
     "MODEL.ANCHOR_GENERATOR.SIZES": [[0.0]],
     "MODEL.PROPOSAL_GENERATOR.MIN_SIZE": 0.0,
     "TEST.COUNT_BINS": (0,),
@@ -22,10 +30,8 @@ _EXAMPLES: dict[str, Any] = {
 
 
 def coerce(key: str, value: Any, default: Any) -> Any:
-    if key in _NUMBER_OR:
-        if str(value) == str(_NUMBER_OR[key]):
-            return _NUMBER_OR[key]
-        default = 0.0
+    if key in _NUMBER_OR and str(value) == str(_NUMBER_OR[key]):
+        return _NUMBER_OR[key]
     return _like(key, value, _EXAMPLES.get(key, default))
 
 

@@ -11,6 +11,14 @@ from detectron2.solver.build import get_default_optimizer_params
 from torch import nn
 
 
+def auto_length(num_images: int, batch_size: int) -> int:
+    """Steps for a dataset of any size. A smaller one needs fewer steps, but more passes.
+
+    At 16 images a step, 100,000 images get LVIS's usual 180,000, and 1,400 get about 6,000.
+    """
+    return max(round(180_000 * (num_images / 100_000) ** 0.8 * 16 / batch_size / 100) * 100, 1000)
+
+
 @dataclass(frozen=True)
 class Schedule:
     """detectron2's schedules as a function of the step, so that they need no saved state.

@@ -15,6 +15,7 @@ from longtail.engine.checkpoints import FINAL, Checkpoint, save_checkpoint
 from longtail.engine.data import RunData, check_pictures, check_test_set
 from longtail.engine.device import choose_device, choose_ops, choose_precision
 from longtail.engine.models import adopt_settings
+from longtail.engine.optimizer import auto_length
 from longtail.engine.resume import check_continues, latest_checkpoint
 from longtail.engine.stage import StageRun
 from longtail.errors import UserError
@@ -56,6 +57,8 @@ def _settle(
     if cfg.SEED < 0:
         drawn = comm.all_gather(secrets.randbits(31))[0]
         cfg.SEED = checkpoint["config"]["SEED"] if checkpoint else drawn
+    if cfg.SOLVER.MAX_ITER == "auto":
+        cfg.SOLVER.MAX_ITER = auto_length(data.classes.num_images, cfg.SOLVER.IMS_PER_BATCH)
     learns_masks = any(data.has_masks(own) for _, own in stages_of(cfg))
     knows_masks = weights is not None and weights.has_masks_for(data.classes)
     if cfg.MODEL.MASK_ON and not (learns_masks or knows_masks):

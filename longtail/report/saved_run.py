@@ -51,11 +51,10 @@ class SavedRun:
         records, before = [], 0
         for name, cfg in self.stages:
             path = self._homes[name] / "metrics.json"
-            if path.exists():
-                lines = path.read_text().splitlines(keepends=True)
-                records.append(
-                    (name, before, [json.loads(line) for line in lines if line.endswith("\n")])
-                )
+            if not path.exists():
+                break
+            lines = path.read_text().splitlines(keepends=True)
+            records.append((name, before, [json.loads(x) for x in lines if x.endswith("\n")]))
             before += cfg.SOLVER.MAX_ITER
         return records
 
