@@ -1,0 +1,2 @@
+_BASE_: mosaics.yaml
+INPUT.PASTE: 2

@@ -1,0 +1,2 @@
+_BASE_: mosaics.yaml
+INPUT.ZOOM: [0.6, 1.8]
