@@ -40,6 +40,10 @@ STOCK_CANNOT = {
         "MODEL.BACKBONE.NAME": "build_timm_fpn_backbone",
         "MODEL.TIMM.NAME": "swin_tiny_patch4_window7_224",
     },
+    "timm backbones": {
+        "MODEL.BACKBONE.NAME": "build_vit_pyramid_backbone",
+        "MODEL.TIMM.NAME": "vit_small_patch14_dinov2",
+    },
 }
 
 

@@ -69,6 +69,10 @@ def test_every_loss_with_every_sharing(loss, sharing):
             "MODEL.BACKBONE.NAME": "build_timm_fpn_backbone",
             "MODEL.TIMM": {"NAME": "swin_tiny_patch4_window7_224", "DROP_PATH": 0.1},
         },
+        {
+            "MODEL.TIMM.NAME": "test_vit",
+            "MODEL.BACKBONE": {"NAME": "build_vit_pyramid_backbone", "FREEZE_AT": 0},
+        },
     ],
     ids=lambda settings: str(next(iter(settings.values()))),
 )

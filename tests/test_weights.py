@@ -79,6 +79,45 @@ def test_a_timm_name_brings_a_swin_and_its_normalisation(tmp_path, monkeypatch):
     torch.testing.assert_close(found, expected)
 
 
+def vit_config(name, freeze_at=0):
+    backbone = {"NAME": "build_vit_pyramid_backbone", "FREEZE_AT": freeze_at}
+    return tiny_config({"MODEL.BACKBONE": backbone, "MODEL.TIMM.NAME": name})
+
+
+# With a class token, with patches of 14 pixels, and with a register token and an attention pool.
+@pytest.mark.parametrize("name", ["test_vit", "vit_small_patch14_dinov2", "test_vit2", "test_vit3"])
+@torch.no_grad()
+def test_a_vit_gives_its_own_features_at_stride_16(name, tmp_path):
+    theirs = timm.create_model(name).eval()
+    for key, value in theirs.named_parameters():
+        if value.dim() == 1 or "token" in key:  # which start as constants
+            value.normal_(0, 0.5)
+    save_file(theirs.state_dict(), tmp_path / "vit.safetensors")
+    ours = loaded(vit_config(name), tmp_path / "vit.safetensors").backbone.bottom_up
+    side, grid = theirs.patch_embed.img_size[0], theirs.patch_embed.grid_size[0]
+    x = torch.randn(1, 3, 16 * grid, 16 * grid)
+    tokens = theirs.forward_features(torch.nn.functional.interpolate(x, side, mode="bilinear"))
+    found = ours(x)["res4"].flatten(2).transpose(1, 2)
+    torch.testing.assert_close(found, tokens[:, theirs.num_prefix_tokens :], atol=1e-4, rtol=1e-3)
+    shapes = [tuple(level.shape[2:]) for level in ours(torch.randn(1, 3, 64, 96)).values()]
+    assert shapes == [(16, 24), (8, 12), (4, 6), (2, 3)]
+
+
+@pytest.mark.parametrize(("freeze_at", "blocks"), [(0, 12), (1, 12), (3, 6), (5, 0)])
+def test_a_vit_freezes_by_quarters(freeze_at, blocks):
+    cfg = vit_config("vit_tiny_patch16_224", freeze_at)
+    body = build_model(cfg, CLASSES, CPU).backbone.bottom_up
+    assert sum(block.norm1.weight.requires_grad for block in body.model.blocks) == blocks
+    assert body.model.pos_embed.requires_grad == (freeze_at == 0)
+    assert all(p.requires_grad for p in body.rescale.parameters())
+
+
+@pytest.mark.parametrize("name", ["resnet18", "swin_tiny_patch4_window7_224", "vit_smal"])
+def test_what_is_no_plain_vit_is_refused(name):
+    with pytest.raises(UserError, match=r"MODEL\.TIMM\.NAME"), torch.device("meta"):
+        build_model(vit_config(name), CLASSES, torch.device("meta"))
+
+
 def stock_model(settings=None):
     return enliven(GeneralizedRCNN(tiny_config(settings))).eval()
 
