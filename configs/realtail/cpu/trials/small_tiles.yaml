@@ -1,0 +1,2 @@
+_BASE_: paste.yaml
+INPUT.MOSAIC.GRID: [3, 3]

@@ -1,0 +1,2 @@
+_BASE_: paste.yaml
+INPUT: {ZOOM: [0.6, 1.8], STITCH: 0.3}
