@@ -1,2 +1,2 @@
-_BASE_: paste.yaml
+_BASE_: small_tiles.yaml
 INPUT: {ZOOM: [0.6, 1.8], STITCH: 0.3}
