@@ -1,8 +1,8 @@
-# A start for your own data. Set DATASETS.TRAIN, DATASETS.TEST and DATASETS.IMAGE_ROOT.
-# 12,000 steps suit a few thousand images; docs/own-data.md says how to scale them.
-_BASE_: [parts/r50_fpn.yaml, parts/cab.yaml]
+# A start for your own data. Set DATASETS.TRAIN, DATASETS.TEST and DATASETS.IMAGE_ROOT,
+# and DATASETS.OBJECT_CENTRIC if you have plain pictures of the classes.
+_BASE_: [parts/r50_fpn.yaml, parts/best.yaml]
 SOLVER:
-  MAX_ITER: 12000
+  MAX_ITER: auto
   LR_SCHEDULER_NAME: WarmupCosineLR
   WARMUP_ITERS: 500
   CHECKPOINT_PERIOD: 1000

@@ -5,7 +5,7 @@ from helpers import overrides
 from torch import nn, optim
 
 from longtail.config import as_dict, flatten, from_dict, load_config, stages_of, validate
-from longtail.engine.optimizer import Schedule
+from longtail.engine.optimizer import Schedule, auto_length
 from longtail.errors import UserError
 
 
@@ -72,6 +72,8 @@ def test_a_bad_file_is_named_with_its_key(text, message, tmp_path):
         ("INPUT.CROP.ENABLED", True),
         ("INPUT.MOSAIC.BOXES", "six"),
         ("INPUT.MOSAIC.GRID", 2),
+        ("INPUT.MOSAIC.TEACH", "boxes"),
+        ("INPUT.PASTE", -1),
         ("MODEL.KEYPOINT_ON", True),
         ("MODEL.LOSSES", "boxes"),
         ("MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE", "giou"),
@@ -82,6 +84,8 @@ def test_a_bad_file_is_named_with_its_key(text, message, tmp_path):
         ("MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE", True),
         ("MODEL.ROI_HEADS.IN_FEATURES", "[p3, p5]"),
         ("MODEL.ROI_HEADS.NAME", "Res5ROIHeads"),
+        ("SOLVER.MAX_ITER", "auto"),
+        ("STAGES.base.SOLVER.MAX_ITER", "auto"),
         ("STAGES.mosaic.MODEL.RESNETS.DEPTH", 101),
         ("TEST.AUG.ENABLED", True),
     ],
@@ -116,6 +120,20 @@ def test_stages_override_the_run_and_not_each_other():
     assert stages_of(from_dict(as_dict(cfg))) == stages_of(cfg)
     with pytest.raises(UserError, match="mosiac"):
         load_config("smoke", ["STAGES.mosiac.SOLVER.MAX_ITER", 3])
+
+
+@pytest.mark.parametrize(
+    ("pictures", "batch", "mosaics"), [((), 16, 0), ("a", 16, 2), ("a", 12, 2), ("a", 2, 1)]
+)
+def test_own_data_has_mosaics_if_it_has_pictures(pictures, batch, mosaics):
+    settings = {"DATASETS.OBJECT_CENTRIC": pictures, "SOLVER.IMS_PER_BATCH": batch}
+    validate(cfg := load_config("own_data", overrides(settings)))
+    assert round(stages_of(cfg)[0].cfg.INPUT.MOSAIC.SHARE * batch) == mosaics
+
+
+def test_the_automatic_length_grows_with_the_data():
+    assert [auto_length(images, 16) for images in (10, 1400, 100_000)] == [1000, 5900, 180_000]
+    assert auto_length(100_000, 64) == 45_000
 
 
 def test_a_stock_config_loads_with_its_meaning(tmp_path):

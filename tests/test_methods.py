@@ -64,6 +64,7 @@ def test_every_loss_with_every_sharing(loss, sharing):
             "MODEL.ROI_BOX_HEAD.COSINE_SCALE": 20,
             "MODEL.ROI_MASK_HEAD.COSINE_SCALE": 20,
         },
+        {"INPUT.MOSAIC.TEACH": "classifier"},
         {"MODEL.SELF_TRAINING.ENABLED": True, "MODEL.ADVERSARIAL.ENABLED": True},
         {
             "MODEL.BACKBONE.NAME": "build_timm_fpn_backbone",
@@ -78,6 +79,32 @@ def test_every_loss_with_every_sharing(loss, sharing):
 )
 def test_no_method_reads_back(settings):
     assert_reads_nothing_back(tiny_config(settings))
+
+
+@pytest.mark.parametrize("heads", [{}, CASCADE], ids=["standard", "cascade"])
+def test_mosaics_can_teach_the_classifier_alone(heads):
+    cfg = tiny_config(heads | {"INPUT.MOSAIC.TEACH": "classifier"})
+    model, batch = enliven(LongTailRCNN(cfg, CLASSES)), batch_of((64, 64, 3), (64, 64, 3))
+
+    def losses(*is_mosaic):
+        torch.manual_seed(1)
+        found = model(batch._replace(is_mosaic=torch.tensor(is_mosaic)))
+        return {name: loss for name, loss in found.items() if name != "loss_mask"}
+
+    first, second, mosaics = losses(False, True), losses(True, False), losses(True, True)
+    for name, whole in losses(False, False).items():
+        if name.startswith("loss_cls"):
+            assert first[name] == second[name] == mosaics[name] == whole
+        else:
+            assert mosaics[name] == 0
+            torch.testing.assert_close(first[name] + second[name], whole)
+    assert first["loss_rpn_loc"] > 0 and second["loss_rpn_loc"] > 0
+
+
+def test_a_stage_of_such_mosaics_leaves_the_other_heads_alone(shapes, tmp_path, no_report):
+    run = run_smoke(shapes, tmp_path, {"INPUT.MOSAIC.TEACH": "classifier", "STAGES.scenes": False})
+    changed = " ".join(changed_between(run / "base", run))
+    assert "cls_score" in changed and not re.search("bbox_pred|rpn_head|mask_head", changed)
 
 
 def small_run(part, shapes, folder, settings=None):

@@ -131,6 +131,21 @@ def test_resuming_restores_all_state(settings, shapes, tmp_path, monkeypatch):
     )
 
 
+def test_a_run_of_automatic_length_resumes_and_is_evaluated(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr("longtail.engine.run.auto_length", lambda images, batch: images // batch)
+    (tmp_path / "own.yaml").write_text("_BASE_: [smoke, parts/best]\nSTAGES: {}\n")
+    settings = {"SOLVER": "{MAX_ITER: auto, IMS_PER_BATCH: 8, LR_SCHEDULER_NAME: WarmupCosineLR}"}
+    flags = "--config-file", str(tmp_path / "own.yaml")
+    whole = run_smoke(shapes, tmp_path / "whole", settings, *flags)
+    assert torch.load(whole / "model_final.pth")["step"] == 5
+    broken = shutil.copytree(whole, tmp_path / "broken")
+    (broken / "train" / "model_final.pth").unlink()
+    (broken / "model_final.pth").unlink()
+    assert_same_weights(run_smoke(shapes, broken, settings, *flags, "--resume"), whole)
+    run_smoke(shapes, broken, settings, *flags, "--resume", "--eval-only")
+    assert read_json(broken / "eval" / "results.json") == read_json(whole / "results.json")
+
+
 def test_a_used_folder_is_refused_and_left_alone(copied, smoke_run, fails):
     assert "--resume" in fails(copied)
     assert (copied / "log.txt").read_text() == (smoke_run / "log.txt").read_text()

@@ -69,7 +69,7 @@ def tensors(data):
 
 
 def test_a_step_depends_on_nothing_but_its_number(shapes):
-    settings = {"INPUT.MOSAIC.SHARE": 0.5, "SOLVER.IMS_PER_BATCH": 4}
+    settings = {"INPUT.MOSAIC.SHARE": 0.5, "SOLVER.IMS_PER_BATCH": 4, "INPUT.PASTE": 1}
     whole, _ = batches_of(shapes, settings)
     expected = [tensors(whole(step)) for step in range(70)]
     later = load_ahead(batches_of(shapes, settings)[0], range(60, 70), 2, torch.device("cpu"))
@@ -88,6 +88,14 @@ def test_processes_and_parts_divide_the_same_batch(shapes):
     ]
     sums = sorted(int(piece.images.sum()) for piece in pieces)
     assert sums == sorted(whole(5).parts[0].images.sum((1, 2, 3)).tolist())
+
+
+def test_mosaics_among_scenes_add_no_padding(shapes):
+    batches, _ = batches_of(shapes, {"INPUT.MOSAIC.SHARE": 0.5, "SOLVER.IMS_PER_BATCH": 4})
+    for (batch,), _ in map(batches, range(20)):
+        assert (batch.sizes[2:] <= batch.sizes[:2].amax(0)).all()
+        corners = batch.boxes[2:, :, 2:].amax(1)  # the last tile's box ends where the picture does
+        torch.testing.assert_close(corners, batch.sizes[2:].flip(1).float())
 
 
 def test_batches_hold_images_of_one_size(shapes):

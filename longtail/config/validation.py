@@ -57,7 +57,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "INPUT.FORMAT": ("BGR", "RGB"),
     "INPUT.MASK_FORMAT": ("polygon", "bitmask"),
     "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
-    "INPUT.MOSAIC.TEACH": ("all", "classifier", "class"),
+    "INPUT.MOSAIC.TEACH": ("all", "classifier"),
     "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
     "MODEL.ANCHOR_GENERATOR.NAME": ("DefaultAnchorGenerator",),
     "MODEL.BACKBONE.NAME": (
@@ -122,7 +122,8 @@ _RANGES: list[tuple[str, str, Callable[[Any], bool]]] = [
     ),
     (
         "BASE_LR|WEIGHT_DECAY|WARMUP_ITERS|NUM_WORKERS|NUM_CLASSES|MIN_SIZE_TEST|EVAL_PERIOD"
-        "|SAMPLING_RATIO|TEST.IMS_PER_BATCH|REPEAT_THRESHOLD|NUM_CONV|NUM_FC|SMOOTH_L1_BETA",
+        "|SAMPLING_RATIO|TEST.IMS_PER_BATCH|REPEAT_THRESHOLD|NUM_CONV|NUM_FC|SMOOTH_L1_BETA"
+        "|INPUT.PASTE",
         "0 or more",
         lambda value: value == "auto" or value >= 0,
     ),
@@ -211,6 +212,8 @@ def _conflicts(cfg: CfgNode) -> Iterator[str]:
     share, batch = cfg.INPUT.MOSAIC.SHARE, cfg.SOLVER.IMS_PER_BATCH
     if 0 < share < 1 and not 0 < round(share * batch) < batch:
         yield f"INPUT.MOSAIC.SHARE {share} cannot split a SOLVER.IMS_PER_BATCH of {batch}."
+    if share == 1 and cfg.INPUT.MOSAIC.TEACH == "classifier" and "cls" not in model.LOSSES:
+        yield "INPUT.MOSAIC.TEACH classifier needs cls in MODEL.LOSSES, or nothing would learn."
     if model.ADVERSARIAL.ENABLED and not 0 < share < 1:
         yield "MODEL.ADVERSARIAL needs an INPUT.MOSAIC.SHARE between 0 and 1."
     if model.SELF_TRAINING.ENABLED and share != 0.5:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from longtail.batch import Batch, Sample, collate
-from longtail.data.geometry import shrunk
+from longtail.data.mapper import shrunk
 from longtail.data.stream import Stream
 from longtail.errors import UserError
 

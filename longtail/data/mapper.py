@@ -9,7 +9,7 @@ import numpy as np
 
 from longtail.batch import Sample
 from longtail.data.datasets import Dataset, Pictures
-from longtail.data.images import fit
+from longtail.data.images import fit, resize
 from longtail.data.mosaic import Mosaic, Tile
 from longtail.data.records import Segmentation
 from longtail.data.segmentation import as_rle
@@ -54,6 +54,8 @@ class Mapper:
         return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr) if self.rgb else bgr
 
     def flip(self, sample: Sample) -> Sample:
+        if self.flip_axis == "none":
+            return sample
         axis = ("horizontal", "vertical").index(self.flip_axis)
         extent, columns = sample.image.shape[1 - axis], slice(axis, 4, 2)
         boxes, edges = sample.boxes.copy(), [part.copy() for part in sample.edges]
@@ -61,6 +63,14 @@ class Mapper:
         for part in edges:
             part[:, columns] = extent - part[:, columns]
         return sample._replace(image=cv2.flip(sample.image, 1 - axis), boxes=boxes, edges=edges)
+
+
+def shrunk(mosaic: Sample, room: np.ndarray) -> Sample:
+    """Scaled down, if it must be, to fit the height and width of `room`."""
+    before = np.array(mosaic.image.shape[:2])
+    size = np.rint(before * (room / before).min(initial=1)).astype(int).clip(1)
+    boxes = mosaic.boxes * np.tile((size / before)[::-1], 2)
+    return mosaic._replace(image=resize(mosaic.image, tuple(size.tolist())), boxes=boxes)
 
 
 def mask_edges(mask: Segmentation) -> np.ndarray:

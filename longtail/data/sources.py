@@ -6,10 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from longtail.batch import Sample
-from longtail.data.copy_paste import Paster
 from longtail.data.datasets import Dataset
-from longtail.data.geometry import joined, moved, random_crop
-from longtail.data.images import fit
 from longtail.data.mapper import Mapper
 from longtail.data.mosaic import Tile
 from longtail.data.store import starts
@@ -34,18 +31,10 @@ class Scenes:
     """The images of some datasets, drawn at the rates in `factors`."""
 
     def __init__(
-        self,
-        datasets: Sequence[Dataset],
-        labels: np.ndarray,
-        mapper: Mapper,
-        skip_empty: bool,
-        zoom: tuple[float, float] = (1, 1),
-        pastes: int = 0,
-        stitched: float = 0,
+        self, datasets: Sequence[Dataset], labels: np.ndarray, mapper: Mapper, skip_empty: bool
     ) -> None:
         """`labels` has the class of every object of the datasets, or -1 to leave it out."""
-        self.datasets, self.mapper, self.zoom, self.stitched = datasets, mapper, zoom, stitched
-        self._paster = Paster(datasets, labels, mapper, pastes) if pastes else None
+        self.datasets, self.mapper = datasets, mapper
         self._starts = starts(map(len, datasets))
         self._labels = np.split(labels, starts(len(data.store.category) for data in datasets)[1:-1])
         self._sizes = np.concatenate([data.sizes for data in datasets])
@@ -74,30 +63,10 @@ class Scenes:
         return self._sizes[self.images[entries[:, 0]]]
 
     def load(self, entry: np.ndarray, side: int, rng: np.random.Generator) -> Sample:
-        canvas = fit(self.sizes(entry[None])[0], side, self.mapper.longest_side)
-        if self.stitched and rng.random() < self.stitched:
-            scene = self._stitch(entry[0], side, canvas, rng)
-        else:
-            zoom = np.exp(rng.uniform(*np.log(self.zoom)))
-            scene = random_crop(self._scene(entry[0], side, zoom), canvas, rng)
-        return self._paster(scene, side, rng) if self._paster else scene
+        return self.scene(entry[0], side)
 
-    def _stitch(
-        self, index: int, side: int, canvas: np.ndarray, rng: np.random.Generator
-    ) -> Sample:
-        """Crops of this scene and of three others, which meet at a random point."""
-        cuts = np.stack([0 * canvas, canvas * rng.uniform(0.35, 0.65, 2), canvas]).astype(int)
-        image, parts = np.zeros((*canvas, 3), np.uint8), []
-        others = rng.choice(len(self), 3, p=self.factors / self.factors.sum())
-        for one, cell in zip([index, *others], np.array([*np.ndindex(2, 2)]), strict=True):
-            (y, x), end = corner, _ = cuts[cell, [0, 1]], cuts[cell + 1, [0, 1]]
-            part = random_crop(self._scene(one, side, rng.uniform(0.6, 1.1)), end - corner, rng)
-            image[y : y + part.image.shape[0], x : x + part.image.shape[1]] = part.image
-            parts.append(moved(part, corner))
-        return joined(image, *parts)
-
-    def _scene(self, index: int, side: int, zoom: float) -> Sample:
-        image = self.images[index]
+    def scene(self, place: int, side: int, zoom: float = 1) -> Sample:
+        image = self.images[place]
         part = int(np.searchsorted(self._starts, image, "right")) - 1
         dataset, labels = self.datasets[part], self._labels[part]
         return self.mapper.scene(dataset, labels, side, image - self._starts[part], zoom)

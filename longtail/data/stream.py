@@ -79,7 +79,7 @@ class Stream:
     def _plan(self, epoch: int) -> Plan:
         entries, rng = self._entries(epoch)
         sides = rng.choice(self.sides, len(entries))
-        flips = (rng.random(len(entries)) < 0.5) & (self.mapper.flip_axis != "none")
+        flips = rng.random(len(entries)) < 0.5
         order = np.arange(len(entries))
         if self.group_by_shape:
             # Images that pad to the same shape share a batch, so that little of it is padding.

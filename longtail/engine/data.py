@@ -12,6 +12,7 @@ from detectron2.utils import comm
 from longtail.classes import FREQUENCY_GROUPS, Classes
 from longtail.config import Stage
 from longtail.console import Progress
+from longtail.data.copy_paste import PastedScenes
 from longtail.data.datasets import (
     Dataset,
     all_categories,
@@ -116,7 +117,7 @@ class RunData:
                 f"SOLVER.IMS_PER_BATCH {size}{each} must be a multiple of the number of "
                 f"processes ({world}) times SOLVER.ACCUMULATE ({cfg.SOLVER.ACCUMULATE})."
             )
-        with_masks = cfg.MODEL.MASK_ON and "mask" in cfg.MODEL.LOSSES
+        with_masks = (cfg.MODEL.MASK_ON and "mask" in cfg.MODEL.LOSSES) or cfg.INPUT.PASTE > 0
         mapper = Mapper(
             cfg.INPUT.MAX_SIZE_TRAIN, cfg.INPUT.FORMAT == "RGB", cfg.INPUT.RANDOM_FLIP, with_masks
         )
@@ -148,8 +149,9 @@ class RunData:
         if not (labels >= 0).any():
             within = f" in DATASETS.TRAIN_GROUPS {groups}" * (len(groups) < 3)
             raise UserError(f"DATASETS.TRAIN has no objects{within}: {some(cfg.DATASETS.TRAIN)}.")
-        skip_empty, own = loader.FILTER_EMPTY_ANNOTATIONS, cfg.INPUT
-        scenes = Scenes(datasets, labels, mapper, skip_empty, own.ZOOM, own.PASTE, own.STITCH)
+        arguments = datasets, labels, mapper, loader.FILTER_EMPTY_ANNOTATIONS
+        pastes = cfg.INPUT.PASTE * self.has_masks(cfg)
+        scenes = PastedScenes(*arguments, pastes) if pastes else Scenes(*arguments)
         if loader.SAMPLER_TRAIN == "ClassFirst":
             scenes.factors = class_first_factors(*scenes.objects(), len(scenes))
         elif loader.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":

@@ -45,7 +45,10 @@ class StageRun:
         self.folder = Path(cfg.OUTPUT_DIR).expanduser() / self.name
         self.length, self.files = cfg.SOLVER.MAX_ITER, StageCheckpoints(self.folder)
         self._warn_of_short_schedule()
-        if not self.data.has_masks(cfg):  # the mask head then stays out of the optimiser
+        # Layers that the data cannot train stay out of the optimiser.
+        if cfg.INPUT.MOSAIC.SHARE == 1 and cfg.INPUT.MOSAIC.TEACH == "classifier":
+            cfg.MODEL.LOSSES = ("cls",)
+        if not self.data.has_masks(cfg):
             cfg.MODEL.LOSSES = tuple(name for name in cfg.MODEL.LOSSES if name != "mask")
         with torch.device("meta") as meta:
             backbone = build_model(cfg, self.classes, meta).backbone

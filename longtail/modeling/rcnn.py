@@ -55,7 +55,7 @@ class LongTailRCNN(nn.Module):
         domain_classifier: DomainClassifier | None = None,
         self_training: SelfTraining | None = None,
         oracle: bool = False,
-        mosaics_teach: str = "all",
+        rough_mosaics: bool = False,
     ) -> None:
         """
         Args:
@@ -63,6 +63,7 @@ class LongTailRCNN(nn.Module):
             loss_weights: by the names of MODEL.LOSSES. A loss that is not given is off.
             trainable: if any are given, only parameters whose names contain one of these learn.
             oracle: whether inference takes each proposal's class from the batch's objects.
+            rough_mosaics: whether mosaics train the box head's classification loss alone.
         """
         super().__init__()
         self.backbone, self.levels = backbone, levels
@@ -72,7 +73,7 @@ class LongTailRCNN(nn.Module):
         self.register_buffer("pixel_std", torch.tensor(pixel_std), persistent=False)
         self.register_buffer("progress", torch.zeros(()), persistent=False)
         self.finest = backbone.output_shape()[levels[0]].stride.bit_length() - 1
-        self.loss_weights, self.oracle, self.mosaics_teach = loss_weights, oracle, mosaics_teach
+        self.loss_weights, self.oracle, self.rough_mosaics = loss_weights, oracle, rough_mosaics
         # What no loss trains is frozen, or weight decay would wear it away.
         trained = ["backbone.", "domain_classifier."]
         trained += [part for name in loss_weights for part in _TRAINED_BY[name]]
@@ -104,7 +105,7 @@ class LongTailRCNN(nn.Module):
             "pixel_std": model.PIXEL_STD,
             "loss_weights": {name: weights.get(name, 1.0) for name in active},
             "trainable": model.TRAINABLE,
-            "mosaics_teach": cfg.INPUT.MOSAIC.TEACH,
+            "rough_mosaics": cfg.INPUT.MOSAIC.TEACH == "classifier",
             "oracle": cfg.TEST.ORACLE_CLASSES,
         }
         if (node := model.ADVERSARIAL).ENABLED:
@@ -160,15 +161,9 @@ class LongTailRCNN(nn.Module):
         anchors = rpn.anchors(maps)
         anchor_samples = rpn.sample(pyramid, anchors, batch)
         targets, matched = heads.sample(rpn.propose(maps, anchors, batch.sizes), batch)
-        if self.mosaics_teach != "all":
-            is_scene = ~batch.is_mosaic[:, None]
-            anchor_samples = anchor_samples._replace(
-                valid=anchor_samples.valid & is_scene, positive=anchor_samples.positive & is_scene
-            )
+        if self.rough_mosaics:
+            anchor_samples = anchor_samples.of_images(~batch.is_mosaic)
             targets = targets._replace(is_rough=batch.is_mosaic)
-        if self.mosaics_teach == "class":
-            is_object = targets.labels < heads.num_classes
-            targets = targets._replace(valid=targets.valid & (is_scene | is_object))
 
         boxes = heads.box_pooler.regions(targets.boxes, targets.valid)
         masks = heads.mask_targets(targets, matched, batch) if "mask" in self.loss_weights else None

@@ -39,6 +39,11 @@ class AnchorSamples(NamedTuple):
     patch: Tensor  # [B, S, 9], the pixels under it
     on_map: Tensor  # [B, S, 9]
 
+    def of_images(self, kept: Tensor) -> "AnchorSamples":
+        """With no loss for the images where `kept` [B] is false."""
+        rows = kept[:, None]
+        return self._replace(positive=self.positive & rows, valid=self.valid & rows)
+
 
 class BatchedRPN(nn.Module):
     @configurable

@@ -1,0 +1,2 @@
+_BASE_: mosaics.yaml
+INPUT.MOSAIC.SHARE: 0

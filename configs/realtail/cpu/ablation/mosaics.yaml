@@ -1,0 +1,2 @@
+_BASE_: paste.yaml
+INPUT.PASTE: 0

@@ -1,0 +1,2 @@
+_BASE_: ../best.yaml
+INPUT.MOSAIC.GRID: [2, 2]

@@ -1,1 +1,0 @@
-_BASE_: heads.yaml

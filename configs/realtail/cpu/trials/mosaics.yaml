@@ -1,2 +1,0 @@
-_BASE_: adamw.yaml
-INPUT.MOSAIC: {SHARE: 0.125, TEACH: classifier}

@@ -1,2 +1,0 @@
-_BASE_: mosaics.yaml
-INPUT.PASTE: 2

@@ -1,2 +1,0 @@
-_BASE_: paste.yaml
-INPUT.MOSAIC.GRID: [3, 3]

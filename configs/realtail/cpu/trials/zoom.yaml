@@ -1,2 +1,0 @@
-_BASE_: mosaics.yaml
-INPUT.ZOOM: [0.6, 1.8]

@@ -1,0 +1,2 @@
+_BASE_: [best.yaml, ../../parts/dinov2_s.yaml]
+MODEL.FPN.OUT_CHANNELS: 128

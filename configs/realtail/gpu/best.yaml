@@ -1,0 +1,1 @@
+_BASE_: [rfs.yaml, ../../parts/best.yaml]
