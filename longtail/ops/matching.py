@@ -21,6 +21,10 @@ def match(boxes: Tensor, objects: Tensor, counts: Tensor) -> Matches:
     """Matches `boxes` [B or 1, N, 4] with the first `counts` [B] of `objects` [B, G, 4]."""
     if kernels := kernels_for(boxes.device):
         return kernels.match(boxes, objects, counts)
+    if boxes.is_cpu and len(counts) > 1:  # one crowded image would make all the others pay
+        rows = zip(boxes.expand(len(counts), -1, -1), objects, counts, strict=True)
+        each = [match(own[None], padded[None, :count], count[None]) for own, padded, count in rows]
+        return Matches(*map(torch.cat, zip(*each, strict=True)))
     (batch, slots, _), num_boxes = objects.shape, boxes.shape[1]
     real = torch.arange(slots, device=counts.device) < counts[:, None]
     best = boxes.new_zeros(batch, num_boxes)
