@@ -8,11 +8,12 @@ import tempfile
 from pathlib import Path
 
 import torch
+from realtail import train_of, val_of
 
 from longtail.console import table
 
 ROOT = Path(__file__).parents[1]
-SHORT = ("SOLVER.MAX_ITER", 1500, "SOLVER.STEPS", "[1100, 1400]", "DATALOADER.NUM_WORKERS", 2)
+SHORT = ("SOLVER.MAX_ITER", 1500, "DATALOADER.NUM_WORKERS", 2)
 FINE_TUNING = ("STAGES.mosaic.SOLVER.MAX_ITER", 250, "STAGES.scenes.SOLVER.MAX_ITER", 250)
 
 
@@ -22,20 +23,7 @@ def start(*arguments: object) -> "subprocess.Popen[bytes]":
 
 def accuracy(data: Path, folder: Path) -> bool:
     """The tests, and beside them two seeds of a short RealTail run on each path."""
-    dataset = (
-        *(
-            "DATASETS.TRAIN",
-            data / "annotations/train.json",
-            "DATASETS.TEST",
-            data / "annotations/val.json",
-        ),
-        *(
-            "DATASETS.IMAGE_ROOT",
-            data / "images",
-            "DATASETS.OBJECT_CENTRIC",
-            data / "object_centric",
-        ),
-    )
+    dataset = (*train_of(data), *val_of(data))
     runs = {(fast, seed): folder / f"{fast}_{seed}" for fast in (True, False) for seed in (1, 2)}
     jobs = [start("-m", "pytest", "-q", "tests/test_kernels.py", "tests/test_step.py")]
     for (fast, seed), output in runs.items():

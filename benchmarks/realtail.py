@@ -52,11 +52,8 @@ class Run(NamedTuple):
         self.folder.mkdir(parents=True, exist_ok=True)
         start = time.monotonic()
         try:
-            self.train_net(
-                *("--resume", "SEED", self.seed, "OUTPUT_DIR", self.folder, *val_of(data)),
-                *("DATASETS.TRAIN", data / "annotations/train.json"),
-                *("DATASETS.OBJECT_CENTRIC", data / "object_centric"),
-            )
+            own = ("SEED", self.seed, "OUTPUT_DIR", self.folder)
+            self.train_net("--resume", *own, *train_of(data), *val_of(data))
         finally:
             with (self.folder / "seconds.txt").open("a") as file:
                 print(time.monotonic() - start, file=file)
@@ -83,6 +80,11 @@ class Run(NamedTuple):
 
 def config_of(tier: str, recipe: str) -> Path:
     return ROOT / "configs/realtail" / tier / f"{recipe}.yaml"
+
+
+def train_of(data: Path) -> tuple[object, ...]:
+    scenes, pictures = data / "annotations/train.json", data / "object_centric"
+    return "DATASETS.TRAIN", scenes, "DATASETS.OBJECT_CENTRIC", pictures
 
 
 def val_of(data: Path) -> tuple[object, ...]:

@@ -126,10 +126,13 @@ def small_run(part, shapes, folder, settings=None):
     )
 
 
-# Left out: two that are whole models, and two that have tests of their own.
+# Left out: two whole models, a dataset, and two that have tests of their own.
 @pytest.mark.parametrize(
     "part",
-    sorted(set(PARTS) - {f"parts/{name}" for name in ("r50_fpn", "r18_small", "crt", "tfa")}),
+    sorted(
+        set(PARTS)
+        - {f"parts/{name}" for name in ("r50_fpn", "r18_small", "realtail", "crt", "tfa")}
+    ),
 )
 def test_each_part_trains_and_evaluates(part, shapes, tmp_path, no_report):
     narrow = {"MODEL.RESNETS.WIDTH_PER_GROUP": 1} if "x101" in part else {}

@@ -57,15 +57,14 @@ def _change_by_stage(run: SavedRun) -> Iterator[str]:
 
 
 def _remedy(run: SavedRun, verdict: Verdict) -> str:
-    head = run.stages[-1].cfg.MODEL.ROI_BOX_HEAD
+    cfg = run.stages[-1].cfg
+    head = cfg.MODEL.ROI_BOX_HEAD
     if verdict == Verdict.WRONG_CLASS:
-        untried = ["parts/mosaicos"] * (run.mosaic_stage is None)
-        untried += ["parts/seesaw"] * (head.CLS_LOSS.NAME == "CrossEntropy")
-        if untried:
-            return (
-                f"Most is lost in classifying. Add {' or '.join(untried)} to the config's _BASE_."
-            )
-        return "Most is lost in classifying. Try parts/norcal, or more object-centric pictures."
+        if not cfg.INPUT.PASTE:
+            return "Most is lost in classifying. Add parts/best to the config's _BASE_."
+        if not run.mosaic_stage:
+            return "Most is lost in classifying. Give DATASETS.OBJECT_CENTRIC some pictures."
+        return "Most is lost in classifying. Try parts/dinov2_s, or more object-centric pictures."
     if verdict == Verdict.LOOSE_BOX:
         sharing = head.SHARING
         if not (sharing.ALPHA or sharing.GROUP_BY or sharing.MERGE or head.CLS_AGNOSTIC_BBOX_REG):
