@@ -127,13 +127,10 @@ def small_run(part, shapes, folder, settings=None):
 
 
 # Left out: two whole models, a dataset, and two that have tests of their own.
-@pytest.mark.parametrize(
-    "part",
-    sorted(
-        set(PARTS)
-        - {f"parts/{name}" for name in ("r50_fpn", "r18_small", "realtail", "crt", "tfa")}
-    ),
-)
+LEFT_OUT = {f"parts/{name}" for name in ("r50_fpn", "r18_small", "realtail", "crt", "tfa")}
+
+
+@pytest.mark.parametrize("part", sorted(set(PARTS) - LEFT_OUT))
 def test_each_part_trains_and_evaluates(part, shapes, tmp_path, no_report):
     narrow = {"MODEL.RESNETS.WIDTH_PER_GROUP": 1} if "x101" in part else {}
     run = small_run(part, shapes, tmp_path, narrow)

@@ -112,7 +112,7 @@ def test_a_vit_freezes_by_quarters(freeze_at, blocks):
     assert all(p.requires_grad for p in body.rescale.parameters())
 
 
-@pytest.mark.parametrize("name", ["resnet18", "swin_tiny_patch4_window7_224", "vit_smal"])
+@pytest.mark.parametrize("name", ["resnet18", "vit_tiny_r_s16_p8_224", "vit_smal"])
 def test_what_is_no_plain_vit_is_refused(name):
     with pytest.raises(UserError, match=r"MODEL\.TIMM\.NAME"), torch.device("meta"):
         build_model(vit_config(name), CLASSES, torch.device("meta"))

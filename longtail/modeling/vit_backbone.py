@@ -25,7 +25,8 @@ class ViTBackbone(Backbone):
     ) -> None:
         super().__init__()
         vit = timm_model("MODEL.TIMM.NAME", name, drop_path_rate=drop_path, num_classes=0)
-        if type(vit).__name__ != "VisionTransformer" or not hasattr(vit.patch_embed, "img_size"):
+        kinds = type(vit).__name__, type(getattr(vit, "patch_embed", None)).__name__
+        if kinds != ("VisionTransformer", "PatchEmbed") or vit.pos_embed is None:
             raise UserError(f"MODEL.TIMM.NAME {name} is not a plain vision transformer.")
         vit.attn_pool = vit.fc_norm = None  # only its classifier used them
         self.model = vit

@@ -40,4 +40,4 @@ def edge_bitmap(edges: np.ndarray, height: int, width: int) -> np.ndarray:
     flips = np.zeros((int(polygon.max(initial=0)) + 1, height + 1, width), bool)
     row = np.ceil(y - 0.5).clip(0, height).astype(int)
     np.logical_xor.at(flips, (polygon.astype(int), row, column), True)
-    return np.logical_xor.accumulate(flips[:, :-1], axis=1).any(0)
+    return np.logical_xor.accumulate(flips[:, :-1], axis=1).max(axis=0)
