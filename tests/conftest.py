@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import torch
@@ -70,3 +71,20 @@ def learned_run(tmp_path_factory):
     settings = ["STAGES", "{}", "SOLVER", solver, "OUTPUT_DIR", str(folder / "run")]
     main(["train", "demo", *dataset, *settings, "DATALOADER.REPEAT_THRESHOLD", "0.3"])
     return folder / "run"
+
+
+@pytest.fixture
+def fails(shapes, capsys):
+    """Runs the smoke recipe, expects one error and no traceback, and returns the message."""
+
+    def run(output, settings=None, *flags):
+        with pytest.raises(SystemExit, match=r"^1$"):
+            run_smoke(shapes, output, settings, *flags)
+        return capsys.readouterr().err.partition("Error: ")[2]
+
+    return run
+
+
+@pytest.fixture
+def copied(smoke_run, tmp_path):
+    return shutil.copytree(smoke_run, tmp_path / "run")

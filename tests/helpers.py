@@ -12,6 +12,7 @@ from longtail.cli import main
 from longtail.config import load_config
 
 ROOT = Path(__file__).parents[1]
+STAGES = ("base", "mosaic", "scenes")
 
 CLASSES = Classes(
     categories=[Category(number, name) for number, name in enumerate("abcdef", 1)],
@@ -115,3 +116,7 @@ def read_json(path):
 def write_json(path, content):
     path.write_text(json.dumps(content))
     return path
+
+
+def records(folder):
+    return [json.loads(line) for line in (folder / "metrics.json").read_text().splitlines()]
