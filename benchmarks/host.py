@@ -31,7 +31,7 @@ def lvis_scoring(annotations: str, results: str) -> float:
 
 def our_loading(annotations: str) -> float:
     from longtail.config import load_config, stages_of
-    from longtail.engine.data import RunData
+    from longtail.engine.run_data import RunData
 
     cfg = load_config("lvis_v1/r50_rfs", ["DATASETS.TRAIN", annotations, "SEED", 0])
     return seconds(lambda: RunData(stages_of(cfg)).batches(cfg, 0, 32).streams[0].locate(0))
@@ -54,10 +54,10 @@ def our_mosaics(folder: str, count: int) -> float:
     import cv2
 
     from longtail.data.mapper import Mapper
-    from longtail.data.mosaic import FixedTiles, fixed_boxes
-    from longtail.data.object_centric import ObjectCentric
     from longtail.data.sources import Mosaics
     from longtail.data.stream import Stream
+    from longtail.mosaicos.mosaic import FixedTiles, fixed_boxes
+    from longtail.mosaicos.object_centric import ObjectCentric
 
     cv2.setNumThreads(0)
     paths = np.array([bytes(path) for path in sorted(Path(folder).iterdir())])
@@ -83,7 +83,7 @@ def stock_mosaics(folder: str, count: int) -> float:
     from detectron2.data import transforms as T
     from PIL import Image
 
-    from longtail.data.mosaic import fixed_boxes
+    from longtail.mosaicos.mosaic import fixed_boxes
 
     paths, rng = sorted(Path(folder).iterdir()), np.random.default_rng(0)
     augment = T.AugmentationList([T.ResizeShortestEdge(SIDES, 1333, "choice"), T.RandomFlip()])

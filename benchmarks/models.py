@@ -24,16 +24,16 @@ from measure import seconds, serve
 from torch import Tensor
 
 from longtail import ops
+from longtail.acceleration.device import choose_device, choose_precision
+from longtail.checkpoint.models import load_model
+from longtail.checkpoint.weight_files import read_weights
 from longtail.config import load_config, stages_of
-from longtail.data.datasets import Pictures
+from longtail.data.datasets import ImageFiles
 from longtail.data.loader import load_ahead
-from longtail.engine.data import RunData
-from longtail.engine.device import choose_device, choose_precision
-from longtail.engine.inference import detect_all
-from longtail.engine.models import load_model
+from longtail.engine.run_data import RunData
 from longtail.engine.step import training_step
 from longtail.engine.testing import save_predictions
-from longtail.modeling.weight_files import read_weights
+from longtail.inference.batched import detect_all
 
 
 def prepare(annotations: str, batch: int = 2) -> tuple[CfgNode, RunData, torch.device]:
@@ -139,7 +139,7 @@ def our_inference(annotations: str, weights: str, warm: int, timed: int) -> floa
     model, (dataset,) = load_model(cfg, read_weights(weights), data.classes, device), data.test(cfg)
 
     def run(count: int) -> None:
-        first = Pictures("pictures", dataset.paths[:count], dataset.sizes[:count])
+        first = ImageFiles("pictures", dataset.paths[:count], dataset.sizes[:count])
         with tempfile.TemporaryDirectory() as folder:
             save_predictions(
                 detect_all(model, cfg, first), dataset, data.classes, Path(folder, "found.json")

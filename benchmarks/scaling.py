@@ -12,7 +12,7 @@ import msgspec
 from measure import hardware, in_fresh_process
 from workloads import Workloads
 
-from longtail import run_folder
+from longtail.checkpoint import run_folder
 from longtail.config import as_dict, load_config
 from longtail.console import table
 from longtail.data.cache import load_store

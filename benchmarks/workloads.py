@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from longtail import ops
-from longtail.batch import Sample, collate
-from longtail.classes import Category, Classes
 from longtail.config import load_config
 from longtail.data.datasets import load_dataset
-from longtail.data.images import Picture
+from longtail.data.images import ImageFile
 from longtail.data.synthetic import write_dataset
 from longtail.modeling import LongTailRCNN
+from longtail.structures.batch import Sample, collate
+from longtail.structures.classes import Category, Classes
 
 NUM_CLASSES = 1203
 USUAL_SAMPLE = Path(__file__).parents[2] / "shared/data/lvis100/lvis_val_with_images.json"
@@ -147,7 +147,7 @@ class Workloads:
         classifier, seen = model.roi_heads.box_predictor.cls_score, []
         classifier.register_forward_hook(lambda _, __, logits: seen.append(logits[0]))
         model.detect(
-            collate([Sample(Picture.open(str(self.pictures[0])).pixels())], 32), masks=False
+            collate([Sample(ImageFile.open(str(self.pictures[0])).pixels())], 32), masks=False
         )
         logits = seen[0] * 2 / seen[0].std()
         classifier.weight *= 2 / seen[0].std()

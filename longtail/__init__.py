@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from longtail.engine.detector import Detector
+    from longtail.inference.detector import Detector
 
 __all__ = ["Detector"]
 
@@ -11,6 +11,8 @@ __all__ = ["Detector"]
 def __getattr__(name: str) -> Any:
     if name != "Detector":
         raise AttributeError(name)
-    from longtail.engine.detector import Detector  # imports torch, which most commands never need
+    from longtail.inference.detector import (
+        Detector,  # imports torch, which most commands never need
+    )
 
     return Detector

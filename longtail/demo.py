@@ -7,7 +7,7 @@ import cv2
 
 from longtail.cli import main
 from longtail.data.synthetic import write_dataset
-from longtail.drawing import contact_sheet, save_picture
+from longtail.drawing import contact_sheet, save_image
 
 
 def demo(folder: Path) -> None:
@@ -19,7 +19,7 @@ def demo(folder: Path) -> None:
     scenes = [str(path) for path in sorted(data.glob("images/val_*"))[:9]]
     main(["predict", str(run), *scenes, "--output", str(drawn), "--threshold", "0.5"])
     pictures = [cv2.imread(str(path)) for path in sorted(drawn.glob("pictures/*"))]
-    save_picture(folder / "detections.png", contact_sheet(pictures, columns=3))  # type: ignore[arg-type]
+    save_image(folder / "detections.png", contact_sheet(pictures, columns=3))  # type: ignore[arg-type]
     print(f"Its detections: {folder / 'detections.png'}\nIts report:     {run / 'report.html'}")
 
 

@@ -78,6 +78,6 @@ def contact_sheet(pictures: Sequence[np.ndarray], columns: int, gap: int = 8) ->
     return sheet
 
 
-def save_picture(path: Path, picture: np.ndarray) -> None:
+def save_image(path: Path, picture: np.ndarray) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(cv2.imencode(path.suffix, picture)[1].tobytes())

@@ -7,9 +7,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from longtail import ops
-from longtail.batch import collate
 from longtail.config import load_config
-from longtail.modeling.rcnn import LongTailRCNN, _as_sample
+from longtail.modeling.rcnn.model import LongTailRCNN, _as_sample
+from longtail.structures.batch import collate
 
 SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89, the least among recent GPUs
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances, PolygonMasks
 
-from longtail.classes import Category, Classes
 from longtail.cli import main
 from longtail.config import load_config
+from longtail.structures.classes import Category, Classes
 
 ROOT = Path(__file__).parents[1]
 STAGES = ("base", "mosaic", "scenes")

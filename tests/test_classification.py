@@ -16,8 +16,8 @@ from longtail.modeling import (
     SharedLinear,
     Sharing,
 )
-from longtail.modeling.classification import build_classification_loss
-from longtail.modeling.predictor import Classifier
+from longtail.modeling.losses import build_classification_loss
+from longtail.modeling.rcnn.predictor import Classifier
 
 NAMES = [name for name, _ in CLASSIFICATION_LOSS_REGISTRY]
 GOLDEN = {"Seesaw": "seesaw", "ECM": "ecm", "EQLv2": "eqlv2", "EQL": "eql", "BAGS": "bags"}

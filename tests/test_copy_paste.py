@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from matplotlib.path import Path as Polygon
 from test_stream import batches_of
 
-from longtail.batch import Sample
-from longtail.data.copy_paste import MOST_HIDDEN, cut_out, paste
+from longtail.data.transforms.copy_paste import MAX_HIDDEN, cut_out, paste
 from longtail.ops.outlines import bitmap_edges, edge_bitmap, polygon_edges
+from longtail.structures.batch import Sample
 
 seeds = st.integers(0, 2**32 - 1)
 PASTING = {"INPUT.PASTE": 2, "INPUT.MIN_SIZE_TRAIN": 96, "INPUT.MAX_SIZE_TRAIN": 200}
@@ -56,7 +56,7 @@ def test_a_pasted_object_has_its_pixels_its_mask_and_room(seed, count):
     np.testing.assert_allclose(pasted.edges[-1][0, :4], box[[0, 1, 2, 1]], atol=1e-4)
     for other in scene.boxes:
         overlap = (np.minimum(box[2:], other[2:]) - np.maximum(box[:2], other[:2])).clip(0)
-        assert overlap.prod() <= MOST_HIDDEN * (other[2:] - other[:2]).prod()
+        assert overlap.prod() <= MAX_HIDDEN * (other[2:] - other[:2]).prod()
 
 
 def pasted_classes(data, count, settings=PASTING):

@@ -10,13 +10,13 @@ import torch
 from helpers import CLASSES, enliven, tiny_config
 
 from longtail import Detector
+from longtail.checkpoint.saving import make_checkpoint
 from longtail.cli import main
-from longtail.engine.checkpoints import make_checkpoint
 from longtail.errors import UserError
 from longtail.export import export
 from longtail.export import onnx as onnx_format
 from longtail.export import stock as stock_format
-from longtail.export.check import assert_agrees, check_picture, detect_with_source
+from longtail.export.check import assert_agrees, check_image, detect_with_source
 from longtail.modeling import LongTailRCNN
 
 BOX, MASK = "MODEL.ROI_BOX_HEAD", "MODEL.ROI_MASK_HEAD"
@@ -64,7 +64,7 @@ def checkpoint_of(settings, folder):
 
 def assert_agrees_at_another_size(source, module, folder):
     detector = Detector.load(source, ["MODEL.DEVICE", "cpu"])
-    picture = check_picture(
+    picture = check_image(
         detector.cfg, np.random.default_rng(1).integers(0, 255, (240, 100, 3), np.uint8)
     )
     assert_agrees(module.detect(folder, picture), detect_with_source(detector, picture))

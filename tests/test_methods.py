@@ -24,7 +24,7 @@ from test_step import assert_reads_nothing_back, batch_of
 from longtail.config import load_config, validate
 from longtail.config.loading import recipes
 from longtail.modeling import LongTailRCNN
-from longtail.modeling.joint_training import DomainClassifier, SelfTraining
+from longtail.mosaicos.joint_training import DomainClassifier, SelfTraining
 
 LOSS, SHARING = "MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME", "MODEL.ROI_BOX_HEAD.SHARING"
 CASCADE = {"MODEL.ROI_HEADS.NAME": "CascadeROIHeads", f"{SHARING}.ALPHA": 0.5}

@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers import ROOT, assert_same_weights, read_json, run_smoke, smoke_arguments
 
-from longtail import run_folder
+from longtail.checkpoint import run_folder
 from longtail.engine.launch import _free_port
 
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -12,7 +12,7 @@ from torchvision.ops import box_iou
 from longtail.cli import main
 from longtail.data.datasets import load_dataset
 from longtail.data.synthetic import CLASSES, object_centric_picture
-from longtail.engine.pseudo_labels import job
+from longtail.mosaicos.pseudo_labels import job
 
 CLASSIFIER = "{NAME: test_resnet, SIZE: 48, EPOCHS: 40, IMS_PER_BATCH: 32, BASE_LR: 0.05}"
 

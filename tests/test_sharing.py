@@ -2,9 +2,9 @@ import pytest
 import torch
 from helpers import CLASSES
 
-from longtail.classes import Classes
 from longtail.errors import UserError
 from longtail.modeling import SharedLinear, Sharing
+from longtail.structures.classes import Classes
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from longtail import ops
-from longtail.batch import collate
-from longtail.engine import graphs
-from longtail.engine.compiling import Compiled
+from longtail.acceleration import graphs
+from longtail.acceleration.compiling import Compiled
 from longtail.engine.optimizer import Optimizer
 from longtail.engine.step import TrainingStep, training_step
 from longtail.modeling import LongTailRCNN
-from longtail.modeling.rcnn import _as_sample
+from longtail.modeling.rcnn.model import _as_sample
+from longtail.structures.batch import collate
 
 CAB = {"MODEL.ROI_BOX_HEAD.SHARING.ALPHA": 0.5, "MODEL.ROI_MASK_HEAD.SHARING.ALPHA": 0.5}
 
@@ -96,7 +96,7 @@ def test_replay_sees_each_new_batch_through_the_buffers_it_recorded(monkeypatch)
     monkeypatch.setattr(graphs, "WARM_UP_STEPS", 2)
     monkeypatch.setattr(graphs, "SIGHTINGS_BEFORE_RECORDING", 1)
     monkeypatch.setattr(graphs, "CANVAS_MULTIPLE", 32)
-    monkeypatch.setattr(graphs, "LEAST_OBJECTS", 16)
+    monkeypatch.setattr(graphs, "MIN_OBJECTS", 16)
     monkeypatch.setattr(
         torch, "rand", lambda shape, device: torch.arange(shape[1]).expand(shape) * 0.618 % 1
     )

@@ -12,8 +12,8 @@ from helpers import smoke_arguments
 
 from longtail.config import load_config, stages_of
 from longtail.data.loader import TrainingBatches, load_ahead
-from longtail.data.sampling import class_first_factors, few_shot, repeat_factors
-from longtail.engine.data import RunData
+from longtail.data.samplers import class_first_factors, few_shot, repeat_factors
+from longtail.engine.run_data import RunData
 
 
 def batches_of(shapes, settings):

@@ -16,11 +16,11 @@ from helpers import CLASSES, enliven, random_record, tiny_config
 from safetensors.torch import save_file
 from test_against_stock import assert_same_detections
 
+from longtail.checkpoint.matching import load_weights
+from longtail.checkpoint.models import adopt_settings, build_model
+from longtail.checkpoint.weight_files import read_weights
 from longtail.config import load_config
-from longtail.engine.models import adopt_settings, build_model
 from longtail.errors import UserError
-from longtail.modeling.weight_files import read_weights
-from longtail.modeling.weights import load_weights
 
 CPU = torch.device("cpu")
 

@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from longtail.data.mosaic_files import open_tiles, write_mosaics
+    from longtail.mosaicos.mosaic_files import open_tiles, write_mosaics
 
     refuse_to_overwrite(args.output / "annotations.json")
     tiles, categories = open_tiles(args.sources, args.classes, args.boxes, args.crop)

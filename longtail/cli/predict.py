@@ -18,8 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from longtail.engine.detector import Detector
-    from longtail.engine.predict import find_inputs, predict
+    from longtail.inference.detector import Detector
+    from longtail.inference.predict import find_inputs, predict
 
     paths = find_inputs(args.inputs, args.output)
     detector = Detector.load(args.checkpoint, args.set)

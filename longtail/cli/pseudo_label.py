@@ -27,9 +27,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from longtail.console import logger
-    from longtail.data.object_centric import find_object_centric
-    from longtail.engine.detector import Detector
-    from longtail.engine.pseudo_labels import LABELLING_OVERRIDES, label_pictures
+    from longtail.inference.detector import Detector
+    from longtail.mosaicos.object_centric import find_object_centric
+    from longtail.mosaicos.pseudo_labels import LABELLING_OVERRIDES, label_images
 
     detector = Detector.load(args.checkpoint, [*LABELLING_OVERRIDES, *args.opts])
     cfg, classes = detector.cfg, detector.classes
@@ -37,4 +37,4 @@ def run(args: Namespace) -> None:
         [args.pictures], classes.categories, cfg.DATASETS.OBJECT_CENTRIC_EXCLUDE
     )
     logger.info(pictures.coverage(classes.names))
-    label_pictures(detector.model, cfg, classes, pictures, args.method, args.output)
+    label_images(detector.model, cfg, classes, pictures, args.method, args.output)

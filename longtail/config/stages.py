@@ -28,5 +28,5 @@ def stages_of(cfg: CfgNode) -> list[Stage]:
 
 def _auto_mosaic_share(cfg: CfgNode) -> float:
     """One image in eight and at least one a batch, if there are pictures to make mosaics of."""
-    has_pictures = cfg.DATASETS.OBJECT_CENTRIC or cfg.INPUT.MOSAIC.BOXES.endswith(".json")
-    return 1 / min(max(cfg.SOLVER.IMS_PER_BATCH, 2), 8) if has_pictures else 0.0
+    has_images = cfg.DATASETS.OBJECT_CENTRIC or cfg.INPUT.MOSAIC.BOXES.endswith(".json")
+    return 1 / min(max(cfg.SOLVER.IMS_PER_BATCH, 2), 8) if has_images else 0.0

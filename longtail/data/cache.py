@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from longtail.data.reader import build_store
+from longtail.data.formats.coco import build_store
 from longtail.data.records import AnnotationFile, read_json, without_gc
 from longtail.data.store import Store
 from longtail.errors import UserError

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from longtail.classes import FREQUENCY_GROUPS
 from longtail.console import Progress, table
 from longtail.data.cache import load_store
-from longtail.data.datasets import count_classes, find_pictures, inspect_pictures
-from longtail.data.images import BrokenPicture
-from longtail.data.object_centric import find_object_centric
+from longtail.data.datasets import count_classes, find_images, inspect_images
+from longtail.data.images import BrokenImage
 from longtail.data.store import Store
 from longtail.errors import UserError, some
+from longtail.mosaicos.object_centric import find_object_centric
+from longtail.structures.classes import FREQUENCY_GROUPS
 
 
 @dataclass
@@ -98,7 +98,7 @@ def check(annotations: Path, images: Path | None, object_centric: Sequence[str])
 
 
 def _check_images(store: Store, root: Path, is_given: bool, findings: Findings) -> None:
-    paths, missing = find_pictures(store, root)
+    paths, missing = find_images(store, root)
     if not is_given and len(missing) == len(store):
         findings.notes.append("The pictures were not checked: --images says where they are.")
     elif missing:
@@ -109,9 +109,9 @@ def _check_images(store: Store, root: Path, is_given: bool, findings: Findings) 
 
 def _decode_all(paths: np.ndarray, sizes: np.ndarray | None, findings: Findings) -> None:
     progress, undecided = Progress("Checking pictures", len(paths)), []
-    for result in inspect_pictures(paths, sizes):
+    for result in inspect_images(paths, sizes):
         progress.advance()
-        if isinstance(result, BrokenPicture):
+        if isinstance(result, BrokenImage):
             findings.faults.append(str(result))
         elif sizes is not None and result.orientation in (2, 3, 4):
             undecided.append(result.path)

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from longtail.classes import Category, Classes
 from longtail.data.cache import load_store
-from longtail.data.images import BrokenPicture, Picture, SkippedPictures
-from longtail.data.sampling import distinct_pairs
+from longtail.data.images import BrokenImage, ImageFile, SkippedImages
+from longtail.data.samplers import distinct_pairs
 from longtail.data.store import Store
 from longtail.errors import UserError, some
+from longtail.structures.classes import Category, Classes
 
 
 @dataclass(frozen=True)
-class Pictures:
+class ImageFiles:
     name: str
     paths: np.ndarray  # [I], as bytes
     sizes: np.ndarray  # [I, 2], heights and widths
@@ -25,13 +25,13 @@ class Pictures:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def picture(self, image: int) -> Picture:
+    def picture(self, image: int) -> ImageFile:
         height, width = self.sizes[image].tolist()
-        return Picture.open(os.fsdecode(self.paths[image]), (height, width))
+        return ImageFile.open(os.fsdecode(self.paths[image]), (height, width))
 
 
 @dataclass(frozen=True)
-class Dataset(Pictures):
+class Dataset(ImageFiles):
     store: Store
 
     def labels(self, names: Sequence[str]) -> np.ndarray:
@@ -59,7 +59,7 @@ def open_annotations(name: str, image_root: str = "") -> tuple[Store, Path]:
 
 def load_dataset(name: str, image_root: str = "") -> Dataset:
     store, root = open_annotations(name, image_root)
-    paths, missing = find_pictures(store, root)
+    paths, missing = find_images(store, root)
     if missing:
         raise UserError(
             f"{len(missing):,} of the {len(store):,} pictures of {name} are not in {root}: "
@@ -67,23 +67,23 @@ def load_dataset(name: str, image_root: str = "") -> Dataset:
         )
     sizes = np.array(store.sizes)
     for image in np.flatnonzero(sizes[:, 0] == 0):
-        sizes[image] = Picture.open(os.fsdecode(paths[image])).size
+        sizes[image] = ImageFile.open(os.fsdecode(paths[image])).size
     return Dataset(name, paths, sizes, store)
 
 
-def inspect_pictures(
+def inspect_images(
     paths: np.ndarray, stated_sizes: np.ndarray | None = None
-) -> Iterator[Picture | BrokenPicture]:
+) -> Iterator[ImageFile | BrokenImage]:
     """Decodes each picture, on all cores, and gives its header or what is wrong with it."""
 
-    def inspect(image: int) -> Picture | BrokenPicture:
+    def inspect(image: int) -> ImageFile | BrokenImage:
         stated = None if stated_sizes is None else tuple(stated_sizes[image].tolist())
         try:
-            picture = Picture.open(
+            picture = ImageFile.open(
                 os.fsdecode(paths[image]), stated if stated and stated[0] else None
             )
             picture.pixels((1, 1))
-        except BrokenPicture as error:
+        except BrokenImage as error:
             return error
         return picture._replace(data=b"")
 
@@ -92,19 +92,19 @@ def inspect_pictures(
             yield from pool.map(inspect, range(start, min(start + 1024, len(paths))))
 
 
-def usable_pictures(name: str, paths: np.ndarray) -> tuple[Pictures, np.ndarray]:
+def usable_images(name: str, paths: np.ndarray) -> tuple[ImageFiles, np.ndarray]:
     """The pictures that decode, and their places in `paths`. The others are named in the log."""
-    sizes, skipped = np.zeros((len(paths), 2), np.int64), SkippedPictures()
-    for image, result in enumerate(inspect_pictures(paths)):
-        if isinstance(result, BrokenPicture):
+    sizes, skipped = np.zeros((len(paths), 2), np.int64), SkippedImages()
+    for image, result in enumerate(inspect_images(paths)):
+        if isinstance(result, BrokenImage):
             skipped.report({result.path: result.reason})
         else:
             sizes[image] = result.size
     usable = np.flatnonzero(sizes[:, 0])
-    return Pictures(name, paths[usable], sizes[usable]), usable
+    return ImageFiles(name, paths[usable], sizes[usable]), usable
 
 
-def find_pictures(store: Store, root: Path) -> tuple[np.ndarray, list[str]]:
+def find_images(store: Store, root: Path) -> tuple[np.ndarray, list[str]]:
     """Each image's path, and the names of those that are not there.
 
     LVIS names its pictures by URL, and exports keep the folders of the machine they were made on.

@@ -16,8 +16,8 @@ from longtail.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-MOST_PIXELS = 170_000_000
-PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+MAX_PIXELS = 170_000_000
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 SHRINK_BY_AREA = 1.5  # from this factor on, as bilinear sampling would skip pixels and alias
 _REDUCTIONS = {
     8: cv2.IMREAD_REDUCED_COLOR_8,
@@ -25,13 +25,13 @@ _REDUCTIONS = {
     2: cv2.IMREAD_REDUCED_COLOR_2,
 }
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # see MOST_PIXELS
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # see MAX_PIXELS
 
 Size = tuple[int, int]
 """Height and width."""
 
 
-class BrokenPicture(UserError):
+class BrokenImage(UserError):
     def __init__(self, path: str, reason: str) -> None:
         super().__init__(path, reason)
         self.path, self.reason = path, reason
@@ -40,7 +40,7 @@ class BrokenPicture(UserError):
         return f"Cannot use the picture {self.path}: {self.reason}."
 
 
-class SkippedPictures(set[str]):
+class SkippedImages(set[str]):
     """The paths of broken pictures, each of which the log names once."""
 
     def report(self, reasons: Mapping[str, str]) -> None:
@@ -49,7 +49,7 @@ class SkippedPictures(set[str]):
         self.update(reasons)
 
 
-class Picture(NamedTuple):
+class ImageFile(NamedTuple):
     """A picture file whose header has been read, and whose pixels have not."""
 
     path: str
@@ -60,7 +60,7 @@ class Picture(NamedTuple):
     """The EXIF orientation that will be applied; 1 is none."""
 
     @staticmethod
-    def open(path: str, stated_size: Size | None = None) -> "Picture":
+    def open(path: str, stated_size: Size | None = None) -> "ImageFile":
         """The picture as a viewer shows it, turned by its EXIF orientation.
 
         If annotations state a size that only the unturned pixels have, they were drawn on those.
@@ -71,15 +71,15 @@ class Picture(NamedTuple):
             has_exif = "exif" in header.info  # a TIFF's own tag is applied by both decoders
             orientation = header.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
         stored = header.height, header.width
-        if stored[0] * stored[1] > MOST_PIXELS:
-            raise BrokenPicture(path, f"it has over {MOST_PIXELS:,} pixels")
+        if stored[0] * stored[1] > MAX_PIXELS:
+            raise BrokenImage(path, f"it has over {MAX_PIXELS:,} pixels")
         size = stored[::-1] if orientation in (5, 6, 7, 8) else stored
         if stated_size and stated_size != size:
             if stated_size != stored:
                 sizes = [f"{width}×{height}" for height, width in (size, stated_size)]
-                raise BrokenPicture(path, f"it is {sizes[0]}, and its annotations say {sizes[1]}")
+                raise BrokenImage(path, f"it is {sizes[0]}, and its annotations say {sizes[1]}")
             size, orientation = stored, 1
-        return Picture(path, data, size, header.format in ("JPEG", "MPO"), orientation)
+        return ImageFile(path, data, size, header.format in ("JPEG", "MPO"), orientation)
 
     def pixels(self, size: Size | None = None) -> np.ndarray:
         """Eight-bit BGR, at `size` if given. A JPEG that shrinks a lot is decoded small."""
@@ -94,9 +94,9 @@ class Picture(NamedTuple):
             flags |= cv2.IMREAD_IGNORE_ORIENTATION
         image = cv2.imdecode(np.frombuffer(self.data, np.uint8), flags)
         if image is None:
-            raise BrokenPicture(self.path, "it is cut short or damaged")
+            raise BrokenImage(self.path, "it is cut short or damaged")
         if image.shape[:2] != decoded:
-            raise BrokenPicture(self.path, "decoders disagree on its orientation")
+            raise BrokenImage(self.path, "decoders disagree on its orientation")
         return resize(image, size)
 
 
@@ -105,10 +105,10 @@ def _reading(path: str) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError as error:
-        raise BrokenPicture(path, f"it has over {MOST_PIXELS:,} pixels") from error
+        raise BrokenImage(path, f"it has over {MAX_PIXELS:,} pixels") from error
     except (OSError, SyntaxError, ValueError) as error:
         reason = getattr(error, "strerror", None) or "it is empty, damaged or not a picture"
-        raise BrokenPicture(path, reason) from error
+        raise BrokenImage(path, reason) from error
 
 
 def resize(image: np.ndarray, size: Size) -> np.ndarray:
@@ -126,5 +126,5 @@ def fit(sizes: np.ndarray, short_side: np.ndarray | int, longest: int) -> np.nda
     return np.where(side > 0, (scaled + 0.5).astype(np.int64).clip(1), sizes)
 
 
-def is_picture_name(name: str) -> bool:
-    return name.lower().endswith(PICTURE_SUFFIXES) and not name.startswith(".")
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith(".")

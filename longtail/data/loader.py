@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from longtail.batch import Batch, Sample, collate
 from longtail.data.mapper import shrunk
 from longtail.data.stream import Stream
 from longtail.errors import UserError
+from longtail.structures.batch import Batch, Sample, collate
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class TrainingBatches:
     ) -> None:
         """Each step comes in `parts`, or with `by_stream` in that many for each stream."""
         self.streams, self.size_divisibility = streams, size_divisibility
-        self.num_pictures = sum(len(stream.source) for stream in streams)
+        self.num_images = sum(len(stream.source) for stream in streams)
         self._mixed = len(streams) > 1 and not by_stream
         pools = [[(stream, slot) for slot in range(stream.batch_size)] for stream in streams]
         if not by_stream:

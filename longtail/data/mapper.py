@@ -7,13 +7,13 @@ import cv2
 import hotcoco
 import numpy as np
 
-from longtail.batch import Sample
-from longtail.data.datasets import Dataset, Pictures
+from longtail.data.datasets import Dataset, ImageFiles
 from longtail.data.images import fit, resize
-from longtail.data.mosaic import Mosaic, Tile
 from longtail.data.records import Segmentation
 from longtail.data.segmentation import as_rle
+from longtail.mosaicos.mosaic import Mosaic, Tile
 from longtail.ops.outlines import NO_EDGES, bitmap_edges, polygon_edges
+from longtail.structures.batch import Sample
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Mapper:
     flip_axis: str = "horizontal"
     with_masks: bool = False
 
-    def plain(self, pictures: Pictures, side: int, image: int, zoom: float = 1) -> Sample:
+    def plain(self, pictures: ImageFiles, side: int, image: int, zoom: float = 1) -> Sample:
         """A picture with its short side at `side`, and then enlarged by `zoom`."""
         size = fit(pictures.sizes[image], side, self.longest_side)
         height, width = np.ceil(size * zoom).astype(int).tolist()

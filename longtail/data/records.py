@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from longtail.classes import Category
 from longtail.errors import UserError
+from longtail.structures.classes import Category
 
 Id = int | str
 NULL = Raw(b"null")

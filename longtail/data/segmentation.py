@@ -8,8 +8,8 @@ import numpy as np
 
 from longtail.data.records import RunLengths, Segmentation
 
-MOST_POLYGON_POINTS = 100_000
-_MOST_BYTES = 64 * MOST_POLYGON_POINTS
+MAX_POLYGON_POINTS = 100_000
+_MAX_BYTES = 64 * MAX_POLYGON_POINTS
 _decode = msgspec.json.Decoder(Segmentation, strict=False).decode
 
 
@@ -18,16 +18,16 @@ def parse_mask(text: Any) -> Segmentation:
 
     Raises ValueError if the buffer `text` holds something else.
     """
-    if len(text) > _MOST_BYTES:
-        raise ValueError(f"it takes over {_MOST_BYTES:,} bytes")
+    if len(text) > _MAX_BYTES:
+        raise ValueError(f"it takes over {_MAX_BYTES:,} bytes")
     try:
         mask = _decode(text)
     except msgspec.DecodeError as error:
         raise ValueError(f"it is neither a list of polygons nor run lengths ({error})") from error
     if not isinstance(mask, list):
         return mask
-    if len(text) > MOST_POLYGON_POINTS and sum(map(len, mask)) > 2 * MOST_POLYGON_POINTS:
-        raise ValueError(f"it has over {MOST_POLYGON_POINTS:,} points")
+    if len(text) > MAX_POLYGON_POINTS and sum(map(len, mask)) > 2 * MAX_POLYGON_POINTS:
+        raise ValueError(f"it has over {MAX_POLYGON_POINTS:,} points")
     return [polygon for polygon in mask if len(polygon) >= 6 and len(polygon) % 2 == 0] or None
 
 

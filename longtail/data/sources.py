@@ -5,11 +5,11 @@ from typing import Protocol
 
 import numpy as np
 
-from longtail.batch import Sample
 from longtail.data.datasets import Dataset
 from longtail.data.mapper import Mapper
-from longtail.data.mosaic import Tile
 from longtail.data.store import starts
+from longtail.mosaicos.mosaic import Tile
+from longtail.structures.batch import Sample
 
 
 class Source(Protocol):

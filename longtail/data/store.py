@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from longtail.classes import Category
 from longtail.data.records import Id, Segmentation
 from longtail.data.segmentation import parse_mask
+from longtail.structures.classes import Category
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longtail.batch import Sample
-from longtail.data.images import BrokenPicture, fit
+from longtail.data.images import BrokenImage, fit
 from longtail.data.mapper import Mapper
 from longtail.data.sources import Source
+from longtail.structures.batch import Sample
 
-_MOST_REPLACEMENTS = 20
+_MAX_REPLACEMENTS = 20
 
 
 class Plan(NamedTuple):
@@ -43,10 +43,10 @@ class Stream:
         """A broken picture is replaced by a random other one, and entered in `broken`."""
         plan, row = self.locate(position)
         entry, rng = plan.entries[row], np.random.default_rng([*self.seed, 1, position])
-        for _ in range(_MOST_REPLACEMENTS):
+        for _ in range(_MAX_REPLACEMENTS):
             try:
                 sample = self.source.load(entry, plan.sides[row], rng)
-            except BrokenPicture as error:
+            except BrokenImage as error:
                 broken[error.path], failure = error.reason, error
                 entry = rng.choice(plan.entries)
             else:

@@ -7,17 +7,17 @@ from pathlib import Path
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from longtail import run_folder
-from longtail.classes import Classes
+from longtail.acceleration.device import choose_device
+from longtail.checkpoint import run_folder
+from longtail.checkpoint.models import adopt_settings, load_model
+from longtail.checkpoint.resume import latest_checkpoint
+from longtail.checkpoint.weight_files import Weights, from_checkpoint, read_weights
 from longtail.config import as_dict, stages_of
 from longtail.data.datasets import Dataset, count_classes, open_annotations
-from longtail.engine.data import check_test_set, open_dataset
-from longtail.engine.device import choose_device
-from longtail.engine.models import adopt_settings, load_model
-from longtail.engine.resume import latest_checkpoint
+from longtail.engine.run_data import check_test_set, open_dataset
 from longtail.engine.testing import evaluate
 from longtail.errors import UserError
-from longtail.modeling.weight_files import Weights, from_checkpoint, read_weights
+from longtail.structures.classes import Classes
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from longtail.data.images import SkippedPictures
+from longtail.data.images import SkippedImages
 from longtail.data.loader import TrainingBatches, load_ahead
 from longtail.engine.interrupts import Interrupted, deferring_signals
 from longtail.engine.metrics import MetricsWriter
@@ -40,7 +40,7 @@ def train_stage(
     """Trains to SOLVER.MAX_ITER. `save` and `test` are given the number of steps taken."""
     length, device, optimizer = cfg.SOLVER.MAX_ITER, train_step.device, train_step.optimizer
     steps, alone = range(first_step, length), comm.get_world_size() == 1
-    broken = BrokenPictures(batches.num_pictures, cfg.DATALOADER.MAX_BROKEN_SHARE)
+    broken = BrokenImages(batches.num_images, cfg.DATALOADER.MAX_BROKEN_SHARE)
     loader = load_ahead(batches, steps, cfg.DATALOADER.NUM_WORKERS, device)
     with deferring_signals() as stop, closing(loader):
         for step, data in zip(steps, loader, strict=True):
@@ -68,12 +68,12 @@ def train_stage(
         raise Interrupted(signal_number)
 
 
-class BrokenPictures:
+class BrokenImages:
     """Names each skipped picture once, and stops the run when there are too many."""
 
     def __init__(self, total: int, most_share: float) -> None:
         self.total, self.most_share = total, most_share
-        self.paths = SkippedPictures()
+        self.paths = SkippedImages()
         self.unreported: dict[str, str] = {}
 
     def report(self) -> None:

@@ -12,13 +12,13 @@ import torch
 from detectron2.utils import comm
 from torch import Tensor
 
-from longtail.classes import FREQUENCY_GROUPS, Classes
 from longtail.console import SECONDS_BETWEEN_LINES, duration
 from longtail.errors import UserError
 from longtail.evaluation.scoring import HEADLINE, Scores
 from longtail.files import atomic_write
 from longtail.modeling import LongTailRCNN
-from longtail.modeling.classification.base import summed_over_processes
+from longtail.modeling.losses.classification import summed_over_processes
+from longtail.structures.classes import FREQUENCY_GROUPS, Classes
 
 logger = logging.getLogger(__name__)
 

@@ -9,19 +9,19 @@ from pathlib import Path
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from longtail import run_folder
+from longtail.acceleration.device import choose_device, choose_ops, choose_precision
+from longtail.checkpoint import run_folder
+from longtail.checkpoint.models import adopt_settings
+from longtail.checkpoint.resume import check_continues, latest_checkpoint
+from longtail.checkpoint.saving import FINAL, Checkpoint, save_checkpoint
+from longtail.checkpoint.weight_files import Weights, from_checkpoint, read_file, read_weights
 from longtail.config import as_dict, stages_of
-from longtail.engine.checkpoints import FINAL, Checkpoint, save_checkpoint
-from longtail.engine.data import RunData, check_pictures, check_test_set
-from longtail.engine.device import choose_device, choose_ops, choose_precision
-from longtail.engine.models import adopt_settings
 from longtail.engine.optimizer import auto_length
-from longtail.engine.resume import check_continues, latest_checkpoint
+from longtail.engine.run_data import RunData, check_images, check_test_set
 from longtail.engine.stage import StageRun
 from longtail.errors import UserError
 from longtail.evaluation.protocol import Protocol
 from longtail.evaluation.scoring import format_scores
-from longtail.modeling.weight_files import Weights, from_checkpoint, read_file, read_weights
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def _prepare(cfg: CfgNode, data: RunData) -> list[StageRun]:
     for dataset in {test.name: test for stage in stages for test in data.test(stage.cfg)}.values():
         check_test_set(dataset, data.classes)
         if comm.is_main_process():
-            check_pictures(dataset)
+            check_images(dataset)
     processes = f"{comm.get_world_size()} × " * (comm.get_world_size() > 1)
     precision = str(choose_precision(cfg, device)).removeprefix("torch.")
     logger.info(f"Training on {processes}{device.type} in {precision}, seed {cfg.SEED}.")

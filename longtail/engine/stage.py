@@ -9,21 +9,21 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from longtail import run_folder
+from longtail.checkpoint import run_folder
+from longtail.checkpoint.matching import load_weights
+from longtail.checkpoint.models import build_model, load_model
+from longtail.checkpoint.saving import Checkpoint, StageCheckpoints, make_checkpoint
+from longtail.checkpoint.weight_files import Weights
 from longtail.config import apply_overrides
-from longtail.engine.checkpoints import Checkpoint, StageCheckpoints, make_checkpoint
-from longtail.engine.data import RunData
 from longtail.engine.loop import seed_torch, train_stage
 from longtail.engine.metrics import BoxLossTally, MetricsWriter
-from longtail.engine.models import build_model, load_model
-from longtail.engine.pseudo_labels import LABELLING_OVERRIDES, label_pictures
-from longtail.engine.pseudo_labels.classifier import PictureClassifier
+from longtail.engine.run_data import RunData
 from longtail.engine.step import training_step
 from longtail.engine.testing import evaluate
 from longtail.errors import UserError
 from longtail.modeling import LongTailRCNN
-from longtail.modeling.weight_files import Weights
-from longtail.modeling.weights import load_weights
+from longtail.mosaicos.pseudo_labels import LABELLING_OVERRIDES, label_images
+from longtail.mosaicos.pseudo_labels.classifier import ImageClassifier
 from longtail.names import PSEUDO_LABEL_METHODS
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class StageRun:
             backbone = build_model(cfg, self.classes, meta).backbone
         self.batches = self.data.batches(cfg, self.number, backbone.size_divisibility)
         if self.labelling_method == "lore":
-            PictureClassifier(cfg.PSEUDO_LABELS.LORE.CLASSIFIER, len(self.classes), torch.float32)
+            ImageClassifier(cfg.PSEUDO_LABELS.LORE.CLASSIFIER, len(self.classes), torch.float32)
 
     def _warn_of_short_schedule(self) -> None:
         solver = self.cfg.SOLVER
@@ -94,7 +94,7 @@ class StageRun:
             self.data.object_centric(self.cfg),
             self.folder / run_folder.PSEUDO_LABELS,
         )
-        label_pictures(model, cfg, self.classes, pictures, method, output)
+        label_images(model, cfg, self.classes, pictures, method, output)
 
     def train(self, model: LongTailRCNN, checkpoint: Checkpoint | None, steps_after: int) -> None:
         """From the start or from one of its own checkpoints. Later stages have `steps_after`."""

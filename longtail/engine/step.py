@@ -9,13 +9,13 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 from torch.nn.parallel import DistributedDataParallel
 
-from longtail.batch import Batch
-from longtail.engine.compiling import BREAK_EVEN_PIXELS, Compiled
-from longtail.engine.device import autocast, choose_precision
-from longtail.engine.graphs import CudaRecorder, Losses, Recorder, Replayer
+from longtail.acceleration.compiling import BREAK_EVEN_PIXELS, Compiled
+from longtail.acceleration.device import autocast, choose_precision
+from longtail.acceleration.graphs import CudaRecorder, Losses, Recorder, Replayer
 from longtail.engine.optimizer import Optimizer
 from longtail.modeling import LongTailRCNN
 from longtail.ops.dispatch import kernels_for
+from longtail.structures.batch import Batch
 
 logger = logging.getLogger(__name__)
 

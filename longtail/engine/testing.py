@@ -9,15 +9,15 @@ import numpy as np
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from longtail.classes import Classes
+from longtail.checkpoint.run_folder import prediction_files
 from longtail.data.datasets import Dataset, object_labels
-from longtail.engine.inference import consume_beside, detect_all, inference_mapper
 from longtail.evaluation.found import Found, as_records
 from longtail.evaluation.protocol import ClassFloors, Protocol
 from longtail.evaluation.results import encode_shard, join_shards, read_results
 from longtail.evaluation.scoring import Scorer, Scores, format_scores
+from longtail.inference.batched import consume_beside, detect_all, inference_mapper
 from longtail.modeling import LongTailRCNN
-from longtail.run_folder import prediction_files
+from longtail.structures.classes import Classes
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from longtail import ops
-from longtail.batch import Batch
 from longtail.data.records import Id, RunLengths
 from longtail.evaluation.results import Detection
-from longtail.modeling.selection import Detections
+from longtail.modeling.rcnn.selection import Detections
+from longtail.structures.batch import Batch
 
 
 class Found(NamedTuple):

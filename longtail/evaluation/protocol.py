@@ -9,7 +9,7 @@ from longtail.evaluation.results import Results
 
 # AP-fixed's and AP-pool's limits (Dave et al., 2021), in place of a cap for each image.
 DETECTIONS_A_CLASS = 10_000
-LEAST_UNCAPPED_SCORE = 1e-7
+MIN_UNCAPPED_SCORE = 1e-7
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class ClassFloors:
     """The score that a detection needs to be among its class's best, as detections come in."""
 
     def __init__(self, num_classes: int) -> None:
-        self._best = np.full((num_classes, DETECTIONS_A_CLASS), LEAST_UNCAPPED_SCORE, np.float32)
+        self._best = np.full((num_classes, DETECTIONS_A_CLASS), MIN_UNCAPPED_SCORE, np.float32)
         self._new: list[tuple[np.ndarray, np.ndarray]] = []
         self.floors = self._best[:, 0].copy()
 

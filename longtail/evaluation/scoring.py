@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from longtail.classes import FREQUENCY_GROUPS, Classes
 from longtail.console import table
 from longtail.data.store import Store
 from longtail.errors import UserError
@@ -14,6 +13,7 @@ from longtail.evaluation.matching import Task, build_task, precision, tasks_in_p
 from longtail.evaluation.protocol import Protocol
 from longtail.evaluation.results import Results
 from longtail.evaluation.variants import boundary_precision, pooled_precision
+from longtail.structures.classes import FREQUENCY_GROUPS, Classes
 
 Metrics = dict[str, float | None]
 """In percent, and None where there are no objects. A class's AP is under "AP-<name>"."""

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from longtail.data.images import Picture
-from longtail.engine.detector import Detector
+from longtail.data.images import ImageFile
 from longtail.errors import UserError
 from longtail.export import onnx, stock
-from longtail.export.check import assert_agrees, check_picture, detect_with_source
+from longtail.export.check import assert_agrees, check_image, detect_with_source
+from longtail.inference.detector import Detector
 
 _FORMATS = {"detectron2": stock, "onnx": onnx}
 _EXACT = ("MODEL.DEVICE", "cpu", "FAST_PATH", False)
@@ -30,8 +30,8 @@ def export(
     if taken := [str(folder / name) for name in module.FILES if (folder / name).exists()]:
         raise UserError(f"{taken[0]} exists. Remove it, or choose another --output.")
     detector = Detector.load(checkpoint, [*overrides, *_EXACT])
-    bgr: np.ndarray = check_picture(
-        detector.cfg, Picture.open(picture).pixels() if picture else None
+    bgr: np.ndarray = check_image(
+        detector.cfg, ImageFile.open(picture).pixels() if picture else None
     )
     expected = detect_with_source(detector, bgr)
     if not len(expected.scores):

@@ -7,11 +7,11 @@ import numpy as np
 from detectron2.config import CfgNode
 from detectron2.structures import Instances
 
-from longtail.batch import Sample, collate
 from longtail.data.images import fit, resize
-from longtail.engine.detector import Detector
-from longtail.engine.inference import inference_mapper
 from longtail.errors import UserError
+from longtail.inference.batched import inference_mapper
+from longtail.inference.detector import Detector
+from longtail.structures.batch import Sample, collate
 
 
 class Output(NamedTuple):
@@ -29,7 +29,7 @@ class Output(NamedTuple):
         )
 
 
-def check_picture(cfg: CfgNode, bgr: np.ndarray | None) -> np.ndarray:
+def check_image(cfg: CfgNode, bgr: np.ndarray | None) -> np.ndarray:
     """`bgr`, or else blots of colour, at a size that the model takes without resizing."""
     if bgr is None:
         rng = np.random.default_rng(0)

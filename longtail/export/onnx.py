@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from longtail import ops
 from longtail.data.images import SHRINK_BY_AREA
-from longtail.engine.detector import Detector
 from longtail.export.check import Output
+from longtail.inference.detector import Detector
 from longtail.modeling import BoxPredictor
 
 FILES = ("model.onnx",)

@@ -13,11 +13,11 @@ from detectron2.modeling import build_model
 from torch import Tensor
 
 from longtail.config import as_dict, flatten
-from longtail.engine.detector import Detector
 from longtail.errors import UserError
 from longtail.export.check import Output
+from longtail.inference.detector import Detector
 from longtail.modeling import BoxPredictor, SharedLinear
-from longtail.modeling.classification.softmax import CrossEntropy
+from longtail.modeling.losses.softmax import CrossEntropy
 
 FILES = ("config.yaml", "model.pth", "classes.json")
 _MAIN_ONLY = (

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
-from longtail.classes import Classes
 from longtail.errors import UserError
+from longtail.structures.classes import Classes
 
 
 @dataclass(frozen=True)

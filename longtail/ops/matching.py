@@ -8,7 +8,7 @@ from torch import Tensor
 from longtail.ops.boxes import pairwise_iou
 from longtail.ops.dispatch import kernels_for
 
-_MOST_PAIRS = 2**22  # IoUs held at once, however many objects there are
+_MAX_PAIRS = 2**22  # IoUs held at once, however many objects there are
 
 
 class Matches(NamedTuple):
@@ -29,7 +29,7 @@ def match(boxes: Tensor, objects: Tensor, counts: Tensor) -> Matches:
     real = torch.arange(slots, device=counts.device) < counts[:, None]
     best = boxes.new_zeros(batch, num_boxes)
     index, is_best = torch.zeros_like(best, dtype=torch.long), best.bool()
-    chunk = max(1, _MOST_PAIRS // best.numel())
+    chunk = max(1, _MAX_PAIRS // best.numel())
     for start in range(0, slots, chunk):
         these = real[:, start : start + chunk, None]
         iou = pairwise_iou(objects[:, start : start + chunk], boxes).mul_(these)

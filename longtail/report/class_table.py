@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longtail.classes import FREQUENCY_GROUPS
-from longtail.data.object_centric import ObjectCentric
 from longtail.evaluation.scoring import KIND_NAMES
+from longtail.mosaicos.object_centric import ObjectCentric
 from longtail.report.saved_run import Analysis, SavedRun
+from longtail.structures.classes import FREQUENCY_GROUPS
 
 Cell = str | int | float | None
 

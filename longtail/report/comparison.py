@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longtail.classes import FREQUENCY_GROUPS
 from longtail.errors import UserError
 from longtail.evaluation.outcomes import resampled_ap
 from longtail.evaluation.scoring import KIND_NAMES
 from longtail.report.saved_run import Analysis
+from longtail.structures.classes import FREQUENCY_GROUPS
 
 RESAMPLES = 200
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longtail.classes import FREQUENCY_GROUPS
 from longtail.evaluation.errors import Verdict
 from longtail.evaluation.outcomes import RECALLS
 from longtail.report import charts
 from longtail.report.saved_run import Analysis, SavedRun
+from longtail.structures.classes import FREQUENCY_GROUPS
 
 _POINTS = 60  # of a training curve
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from longtail.classes import FREQUENCY_GROUPS
 from longtail.evaluation.errors import Verdict
 from longtail.report.diagnostics import verdict_shares
 from longtail.report.saved_run import Analysis, SavedRun
+from longtail.structures.classes import FREQUENCY_GROUPS
 
 _NOTHING_LEARNED = 1.0  # AP50
 

@@ -6,19 +6,19 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from longtail.classes import FREQUENCY_GROUPS
-from longtail.data.datasets import find_pictures, load_dataset
-from longtail.data.images import Picture
-from longtail.data.mosaic import FixedTiles, LabelledTiles, fixed_boxes
-from longtail.data.mosaic_files import mosaic_stream, previews
-from longtail.data.object_centric import ObjectCentric
+from longtail.checkpoint.run_folder import PSEUDO_LABELS
+from longtail.data.datasets import find_images, load_dataset
+from longtail.data.images import ImageFile
 from longtail.data.sources import Tiles
 from longtail.drawing import Colour, draw
 from longtail.errors import UserError
 from longtail.evaluation.errors import Verdict
+from longtail.mosaicos.mosaic import FixedTiles, LabelledTiles, fixed_boxes
+from longtail.mosaicos.mosaic_files import mosaic_stream, previews
+from longtail.mosaicos.object_centric import ObjectCentric
 from longtail.names import FIXED_BOXES
 from longtail.report.saved_run import Analysis, SavedRun
-from longtail.run_folder import PSEUDO_LABELS
+from longtail.structures.classes import FREQUENCY_GROUPS
 
 _COUNT, _SIDE = 10, 280
 _TRUTH, _ALARM = (90, 220, 90), (80, 70, 240)
@@ -32,7 +32,7 @@ class Photo(NamedTuple):
 def mistakes(analysis: Analysis) -> dict[str, list[Photo]]:
     """The largest objects that were not found, and the most confident false alarms, one a class."""
     store, errors, found = analysis.store, analysis.errors, analysis.detections
-    paths, missing = find_pictures(store, analysis.image_root)
+    paths, missing = find_images(store, analysis.image_root)
     if missing:
         raise UserError(f"{len(missing):,} test pictures are not in {analysis.image_root}.")
     present = set(analysis.groups[store.category])
@@ -41,7 +41,7 @@ def mistakes(analysis: Analysis) -> dict[str, list[Photo]]:
 
     def photo(image: int, box: np.ndarray, colour: Colour, caption: str) -> Photo:
         height, width = store.sizes[image].tolist()
-        picture = Picture.open(os.fsdecode(paths[image]), (height, width) if height else None)
+        picture = ImageFile.open(os.fsdecode(paths[image]), (height, width) if height else None)
         return Photo(caption, _jpeg(_close_up(picture.pixels(), box, colour)))
 
     misses, alarms = [], []

@@ -8,11 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from longtail import run_folder
-from longtail.classes import Classes
+from longtail.checkpoint import run_folder
 from longtail.config import Stage, from_dict, stages_of
 from longtail.data.datasets import count_classes, open_annotations
-from longtail.data.object_centric import ObjectCentric, find_object_centric
 from longtail.data.store import Store
 from longtail.errors import UserError
 from longtail.evaluation.errors import Errors, classify_errors
@@ -21,6 +19,8 @@ from longtail.evaluation.outcomes import Outcomes
 from longtail.evaluation.protocol import Protocol
 from longtail.evaluation.results import read_results
 from longtail.evaluation.scoring import Scorer, Scores
+from longtail.mosaicos.object_centric import ObjectCentric, find_object_centric
+from longtail.structures.classes import Classes
 
 
 class SavedRun:

@@ -1,0 +1,1 @@
+"""Weight files, matching their tensors to a model by name, and saved runs."""

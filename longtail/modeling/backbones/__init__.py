@@ -1,0 +1,1 @@
+"""ResNets, hierarchical timm models and plain ViTs, each under a feature pyramid."""

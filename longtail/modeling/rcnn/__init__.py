@@ -1,0 +1,1 @@
+"""The batched Faster, Mask and Cascade R-CNN."""

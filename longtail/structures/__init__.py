@@ -1,0 +1,1 @@
+"""The types that pass between the data, the model and the evaluation."""
