@@ -14,6 +14,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from longtail.errors import UserError
+from longtail.outputs import Outputs
+
 logger = logging.getLogger("longtail")
 SECONDS_BETWEEN_LINES = 10
 
@@ -32,10 +35,24 @@ class _Formatter(logging.Formatter):
         return printable(f"[{self.formatTime(record, '%m/%d %H:%M:%S')}]{gap}{text}")
 
 
+class _LogFile(logging.Handler):
+    def __init__(self, path: Path, outputs: Outputs) -> None:
+        super().__init__()
+        self.path, self.outputs = path, outputs
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.outputs.append(self.path, f"{self.format(record)}\n".encode())
+        except (OSError, UserError):  # a log that cannot be written must not stop a run
+            self.handleError(record)
+
+
 @contextmanager
-def logging_to(file: Path | None = None) -> Iterator[None]:
-    """Sends the log to `file`, or else to standard error, for a while."""
-    handler = logging.FileHandler(file, encoding="utf-8") if file else logging.StreamHandler()
+def logging_to(file: Path | None = None, outputs: Outputs | None = None) -> Iterator[None]:
+    """Sends the log to `file`, which is one of `outputs`, or else to standard error."""
+    handler: logging.Handler = logging.StreamHandler()
+    if file:
+        handler = _LogFile(file, outputs) if outputs else logging.FileHandler(file, "a", "utf-8")
     handler.setFormatter(_Formatter())
     logger.setLevel(logging.INFO)
     logger.propagate = False

@@ -8,18 +8,35 @@ from typing import BinaryIO
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that replaces `path` once it is whole and on the disk."""
+def draft_of(path: Path) -> Iterator[Path]:
+    """A hidden name beside `path`, to write to and then rename. What is left there is deleted."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    draft = path.with_name(f".longtail-{path.name[-55:]}.partial")  # within 255 bytes
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        yield draft
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def synced(path: Path, mode: str = "wb") -> Iterator[BinaryIO]:
+    """An open file whose content is on the disk when the block ends."""
+    with path.open(mode) as file:
+        yield file  # type: ignore[misc]
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A file that replaces `path` once it is whole and on the disk.
+
+    It replaces whatever is there, so it is for caches. In a user's folder, use `Outputs.write`.
+    """
+    with draft_of(path) as draft:
+        with synced(draft) as file:
+            yield file
+        draft.replace(path)
 
 
 def cache_folder() -> Path:
