@@ -1,6 +1,7 @@
 """detectron2's config with this project's keys: reading it, checking it, and its stages."""
 
 from longtail.config.defaults import get_cfg
+from longtail.config.keys import add_check, add_keys
 from longtail.config.loading import (
     apply_overrides,
     as_dict,
@@ -14,6 +15,8 @@ from longtail.config.validation import validate
 
 __all__ = [
     "Stage",
+    "add_check",
+    "add_keys",
     "apply_overrides",
     "as_dict",
     "flatten",

@@ -3,6 +3,8 @@
 from detectron2.config import CfgNode
 from detectron2.config import get_cfg as get_stock_cfg
 
+from longtail.config.keys import with_added_keys
+
 LOSSES = ("rpn_cls", "rpn_loc", "cls", "box_reg", "mask")
 
 
@@ -92,4 +94,4 @@ def get_cfg() -> CfgNode:
     cfg.SOLVER.BASE_LR_END = 0.0
     cfg.SOLVER.NUM_DECAYS = 3
     cfg.SOLVER.RESCALE_INTERVAL = False
-    return cfg
+    return with_added_keys(cfg)

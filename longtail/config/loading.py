@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,15 @@ import yaml
 from detectron2.config import CfgNode
 
 from longtail.config.defaults import get_cfg
+from longtail.config.keys import ADDED_KEYS
 from longtail.config.values import coerce
 from longtail.errors import UserError, suggestion
 
 _PACKAGE = Path(__file__).parents[1]
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+# Modules whose components add keys and checks when they are imported, as plug-ins do.
+BUILT_IN = ("longtail.data.transforms", "longtail.data.samplers", "longtail.modeling")
 
 
 def recipes() -> list[str]:
@@ -25,7 +30,7 @@ def recipes() -> list[str]:
 
 def load_config(name: str, overrides: Sequence[Any] = ()) -> CfgNode:
     """`name` is a yaml file or a shipped recipe, and `overrides` are KEY VALUE KEY VALUE ..."""
-    cfg = get_cfg()
+    cfg = _default_config()
     _merge_file(cfg, _find(name, Path()), ())
     return apply_overrides(cfg, overrides)
 
@@ -105,9 +110,19 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         raise UserError(f"{key} is a set of keys, and cannot be {value!r}.")
 
 
-@cache
 def _defaults() -> dict[str, Any]:
+    return _first_defaults() | ADDED_KEYS
+
+
+@cache
+def _first_defaults() -> dict[str, Any]:
     return flatten(get_cfg())
+
+
+def _default_config() -> CfgNode:
+    for module in BUILT_IN:
+        import_module(module)
+    return get_cfg()
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -173,7 +188,7 @@ def as_dict(value: Any) -> Any:
 
 def from_dict(values: Mapping[str, Any]) -> CfgNode:
     """The config that `as_dict` saved. Keys added since then have their defaults."""
-    cfg = get_cfg()
+    cfg = _default_config()
     for key, value in values.items():
         set_key(cfg, key, value)
     return cfg

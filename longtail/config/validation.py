@@ -8,6 +8,7 @@ from detectron2.config import CfgNode
 
 from longtail.config.conflicts import conflicts
 from longtail.config.defaults import LOSSES
+from longtail.config.keys import ADDED_CHECKS
 from longtail.config.loading import flatten
 from longtail.config.stages import stages_of
 from longtail.errors import UserError
@@ -174,9 +175,11 @@ def validate(cfg: CfgNode) -> None:
         for name, overrides in cfg.STAGES.items()
         if flatten(overrides).get("SOLVER.MAX_ITER") == "auto"
     ]
-    found = {}
+    found, checks = {}, [conflicts, *ADDED_CHECKS.values()]
     for stage in stages_of(cfg):
-        found[stage.name] = list(_bad_values(stage.cfg)) or list(conflicts(stage.cfg))
+        found[stage.name] = list(_bad_values(stage.cfg)) or [
+            problem for check in checks for problem in check(stage.cfg)
+        ]
     for name, texts in found.items():
         for text in texts:
             everywhere = all(text in others for others in found.values())
