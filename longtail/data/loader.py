@@ -1,21 +1,16 @@
 """Batches for training and for inference, made in worker processes."""
 
-import os
-import signal
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import cv2
 import numpy as np
-import torch
-from torch.utils.data import DataLoader
 
 from longtail.data.mapper import shrunk
 from longtail.data.stream import Stream
-from longtail.errors import UserError
+from longtail.data.workers import WorkerDied, load_ahead
 from longtail.structures.batch import Batch, Sample, collate
 
-T = TypeVar("T")
+__all__ = ["InferenceBatches", "StepData", "TrainingBatches", "WorkerDied", "load_ahead"]
 
 
 class StepData(NamedTuple):
@@ -76,48 +71,3 @@ class InferenceBatches:
     def __call__(self, group: int) -> tuple[list[int], Batch]:
         images = self.groups[group]
         return images, collate([self.load(image) for image in images], self.size_divisibility)
-
-
-def load_ahead(
-    make: Callable[[int], T], indices: range, workers: int, device: torch.device
-) -> Generator[T, None, None]:
-    """`make(index)` for each index in order, prepared by up to `workers` processes."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    loader: DataLoader[Any] = DataLoader(
-        _Calls(make),
-        batch_size=None,
-        sampler=indices,
-        collate_fn=_unchanged,
-        num_workers=min(workers, cores or 1, len(indices)),
-        pin_memory=device.type == "cuda",
-        worker_init_fn=_start_worker,
-        generator=torch.Generator(),  # or starting a loader would use up random numbers
-    )
-    for item in loader:
-        if isinstance(item, UserError):
-            raise item
-        yield item
-
-
-class _Calls(torch.utils.data.Dataset[Any]):
-    """Returns a user's error instead of raising it, which would bury it in a traceback."""
-
-    def __init__(self, make: Callable[[int], Any]) -> None:
-        self.make = make
-
-    def __getitem__(self, index: int) -> Any:
-        try:
-            return self.make(index)
-        except UserError as error:
-            return error
-
-
-def _unchanged(item: T) -> T:
-    return item
-
-
-def _start_worker(_: int) -> None:
-    cv2.setNumThreads(0)
-    # A terminal or a scheduler signals every process, and the trainer needs time to save.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(60))
