@@ -12,7 +12,8 @@ from helpers import smoke_arguments
 
 from longtail.config import load_config, stages_of
 from longtail.data.loader import TrainingBatches, load_ahead
-from longtail.data.samplers import class_first_factors, few_shot, repeat_factors
+from longtail.data.samplers import class_first_factors, repeat_factors
+from longtail.data.selection import few_shot
 from longtail.engine.run_data import RunData
 
 

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from longtail.data.records import read_json
-from longtail.data.samplers import few_shot
+from longtail.data.selection import few_shot
 from longtail.errors import UserError
 from longtail.files import atomic_write
 

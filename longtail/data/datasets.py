@@ -10,7 +10,7 @@ import numpy as np
 
 from longtail.data.cache import load_store
 from longtail.data.images import BrokenImage, ImageFile, SkippedImages
-from longtail.data.samplers import distinct_pairs
+from longtail.data.selection import distinct_pairs
 from longtail.data.store import Store
 from longtail.errors import UserError, some
 from longtail.structures.classes import Category, Classes

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from longtail.data.store import ranks
+from longtail.data.selection import distinct_pairs
 
 # LVIS's threshold of 0.001 repeats the classes that are in under 100 of its 100,000 images.
 AUTO_REPEAT_IMAGES = 100
@@ -28,17 +28,3 @@ def class_first_factors(images: np.ndarray, classes: np.ndarray, num_images: int
     images, classes = distinct_pairs(images, classes)
     weights = np.bincount(images, 1 / np.bincount(classes)[classes], num_images)
     return weights * num_images / weights.sum()
-
-
-def distinct_pairs(images: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    pairs = np.sort(images.astype(np.int64) << 32 | classes)
-    pairs = pairs[np.diff(pairs, prepend=-1) > 0]
-    return pairs >> 32, pairs & 0xFFFFFFFF
-
-
-def few_shot(classes: np.ndarray, shots: int | np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Which objects to keep so that each class has at most its `shots`, drawn at random."""
-    order = np.lexsort((rng.random(len(classes)), classes))
-    rank = np.empty(len(classes), int)
-    rank[order] = ranks(classes[order])
-    return rank < (shots[classes] if isinstance(shots, np.ndarray) else shots)

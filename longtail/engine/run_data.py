@@ -22,7 +22,8 @@ from longtail.data.datasets import (
 from longtail.data.images import BrokenImage
 from longtail.data.loader import TrainingBatches
 from longtail.data.mapper import Mapper
-from longtail.data.samplers import AUTO_REPEAT_IMAGES, class_first_factors, few_shot, repeat_factors
+from longtail.data.samplers import AUTO_REPEAT_IMAGES, class_first_factors, repeat_factors
+from longtail.data.selection import few_shot
 from longtail.data.sources import Mosaics, Scenes, Source, Tiles
 from longtail.data.stream import Stream
 from longtail.data.transforms.copy_paste import PastedScenes
