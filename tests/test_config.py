@@ -56,7 +56,7 @@ def test_a_yaml_saved_on_windows(encoding, tmp_path):
         ("STAGES: [a]", "STAGES must map"),
         ("_BASE_: c.yaml", "its own _BASE_"),
         ("_BASE_: lvis_v1/r50_cabb", "Did you mean lvis_v1/r50_cab"),
-        ("SEED: !!python/object/apply:eval ['1']", "not valid yaml"),
+        ("SEED: !!python/object/apply:eval ['1']", "Python code on line 1"),
         ("a: [", "not valid yaml"),
     ],
 )
@@ -175,3 +175,22 @@ def test_a_short_stage_keeps_the_warm_ups_slope_and_may_end_at_a_decay():
         for n in (10, 200)
     )
     assert short(9) == long(9) < 0.1 and long(199) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("lazy.py", "from detectron2.config import LazyCall as L\nmodel = L(dict)()", "is Python"),
+        ("lazy.yaml", "model: {_target_: detectron2.modeling.GeneralizedRCNN}", "a LazyConfig"),
+        ("tag.yaml", "SEED: 1\nVERSION: !!python/name:os.sep", "Python code on line 2"),
+    ],
+)
+def test_another_kind_of_config_is_told_what_is_needed(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=f"{name}.*{message}.*yaml|{name}.*{message}.*_BASE_"):
+        load_config(str(tmp_path / name))
+
+
+def test_a_tuple_that_python_dumped_is_a_list(tmp_path):
+    (tmp_path / "c.yaml").write_text("SOLVER: {STEPS: !!python/tuple [1, 2]}")
+    assert load_config(str(tmp_path / "c.yaml")).SOLVER.STEPS == (1, 2)

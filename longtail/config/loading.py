@@ -137,9 +137,19 @@ def _find(name: str, folder: Path) -> Path:
 def _merge_file(cfg: CfgNode, path: Path, children: tuple[Path, ...]) -> None:
     if path.resolve() in children:
         raise UserError(f"{path} is its own _BASE_.")
+    if path.suffix == ".py":
+        raise UserError(
+            f"{path} is Python, as detectron2's LazyConfig files and MMDetection's configs are. "
+            "longtail needs a yaml config. Start one from a recipe, as with `_BASE_: own_data`."
+        )
     content = _parse_yaml(path.read_bytes(), str(path)) or {}
     if not isinstance(content, dict):
         raise UserError(f"{path} must be a yaml mapping of keys to values.")
+    if any(key.endswith("._target_") for key in flatten(content)):
+        raise UserError(
+            f"{path} is a LazyConfig saved as yaml. longtail needs a config of detectron2's "
+            "upper-case keys. Start one from a recipe, as with `_BASE_: own_data`."
+        )
     try:
         for base in coerce("_BASE_", content.pop("_BASE_", None), ()):
             _merge_file(cfg, _find(base, path.parent), (*children, path.resolve()))
@@ -163,9 +173,27 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _PythonTag(Exception):
+    """Holds the tag's name and its line."""
+
+
+def _refuse_python(_: yaml.SafeLoader, name: str, node: yaml.Node) -> None:
+    raise _PythonTag(name, node.start_mark.line + 1)
+
+
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/", _refuse_python)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequence)
+
+
 def _parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
+    except _PythonTag as error:
+        name, line = error.args
+        raise UserError(
+            f"{source} has Python code on line {line} (!!python/{name}), as some of detectron2's "
+            "configs do. longtail runs no code from a config: write the value out in plain yaml."
+        ) from error
     except yaml.YAMLError as error:
         raise UserError(f"{source} is not valid yaml: {error}") from error
 
@@ -174,7 +202,7 @@ def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Every value by its dotted key."""
     values: dict[str, Any] = {}
     for name, value in node.items():
-        key = prefix + name
+        key = f"{prefix}{name}"
         values |= flatten(value, key + ".") if isinstance(value, Mapping) else {key: value}
     return values
 
