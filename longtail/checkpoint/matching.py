@@ -9,6 +9,7 @@ import torch
 from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
 from torch import Tensor, nn
 
+from longtail.checkpoint.class_rows import match_classes
 from longtail.checkpoint.weight_files import Weights
 from longtail.errors import UserError, some
 from longtail.modeling.sharing import SharedLinear
@@ -35,16 +36,14 @@ _RESNET_RENAMES = (
 def load_weights(
     model: nn.Module, weights: Weights, classes: Classes, exactly: bool, reset: Sequence[str] = ()
 ) -> None:
-    """Loads a whole detector, or a backbone, or a detector of other classes.
+    """Loads a backbone, or a detector whose classes are matched by name.
 
     With `exactly`, the model must come out computing just what the weights did. Otherwise only
     the backbone must be complete, and layers that the weights lack keep their initial values,
     as do those whose names contain one of `reset`.
     """
     own = model.state_dict()
-    state = _renamed(weights, own)
-    if weights.classes and weights.classes.names != classes.names:
-        state = {key: value for key, value in state.items() if not _PER_CLASS.search(key)}
+    state = _for_classes(_renamed(weights, own), weights, model, classes)
     state = {key: value for key, value in state.items() if not _has(key, reset)}
     changed = [
         name
@@ -68,12 +67,30 @@ def load_weights(
         misshapen = [key for key in misshapen if not _PER_CLASS.search(key)]
     shapes = [f"{key} ({list(state[key].shape)}, not {list(own[key].shape)})" for key in misshapen]
     faults = {"lacks": lacking, "has more": extra, "has another shape for": shapes}
-    faults["shares differently"] = changed if exactly else []
+    if exactly:
+        faults["shares differently"] = changed
+        faults["does not know the classes"] = weights.unknown(classes) if weights.classes else []
     if reasons := "; ".join(f"it {what}: {some(keys, 3)}" for what, keys in faults.items() if keys):
         raise UserError(f"MODEL.WEIGHTS {weights.source} does not fit this model: {reasons}.")
     if missing:
         layers = ", ".join(_outermost(missing, own))
         logger.info(f"Weights from {weights.source}. New layers: {layers}.")
+
+
+def _for_classes(
+    state: dict[str, Tensor], weights: Weights, model: nn.Module, classes: Classes
+) -> dict[str, Tensor]:
+    """Weights that do not name their classes, such as detectron2's, are taken as they are."""
+    if not weights.classes or weights.classes == classes:
+        return state
+    unknown = weights.unknown(classes)
+    if len(unknown) == len(classes):
+        return {key: value for key, value in state.items() if not _PER_CLASS.search(key)}
+    match_classes(state, weights.classes, weights.cfg.MODEL.ROI_BOX_HEAD.CLS_LOSS, model, classes)
+    if weights.classes.names != classes.names:
+        kept = f"{len(classes) - len(unknown):,} classes keep their weights from {weights.source}."
+        logger.info(f"{kept} New classes: {some(unknown) or 'none'}.")
+    return state
 
 
 def _has(key: str, parts: Sequence[str]) -> bool:

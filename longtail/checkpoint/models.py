@@ -5,7 +5,7 @@ from detectron2.config import CfgNode
 
 from longtail.checkpoint.matching import load_weights
 from longtail.checkpoint.weight_files import Weights
-from longtail.config import as_dict, flatten, from_dict, get_cfg, set_key, stages_of
+from longtail.config import as_dict, flatten, get_cfg, set_key
 from longtail.config.validation import ARCHITECTURE
 from longtail.errors import UserError, some
 from longtail.modeling import LongTailRCNN
@@ -48,7 +48,7 @@ def load_model(
 ) -> LongTailRCNN:
     """A model for inference that computes just what the weights did when they were saved."""
     if weights.config:
-        then, now = flatten(dict(stages_of(from_dict(weights.config)))[weights.stage]), flatten(cfg)
+        then, now = flatten(weights.cfg), flatten(cfg)
         changed = [
             f"{key} {as_dict(value)}"
             for key, value in then.items()

@@ -9,7 +9,7 @@ import torch
 from detectron2.config import CfgNode
 from torch import nn
 
-from longtail.checkpoint.weight_files import FORMAT_VERSION, NewerFormat, read_file
+from longtail.checkpoint.weight_files import FINAL, FORMAT_VERSION, NewerFormat, read_file
 from longtail.config import as_dict
 from longtail.errors import UserError
 from longtail.files import atomic_write
@@ -17,7 +17,6 @@ from longtail.structures.classes import Classes
 
 logger = logging.getLogger(__name__)
 
-FINAL = "model_final.pth"
 Checkpoint = dict[str, Any]
 
 

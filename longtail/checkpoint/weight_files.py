@@ -12,14 +12,17 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
 from torch import Tensor
 
+from longtail.config import from_dict, stages_of
 from longtail.errors import UserError
 from longtail.structures.classes import Classes
 
 FORMAT_VERSION = 1
+FINAL = "model_final.pth"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -40,17 +43,38 @@ class Weights:
     loose_names: bool = False
     """Whether names match by their ends, as in the files of detectron2's model zoo."""
     caffe2: bool = False
+    step: int = 0
+    thresholds: dict[str, float] | None = None
+    """Score thresholds by class name, if they were chosen for these weights."""
+
+    @property
+    def cfg(self) -> CfgNode:
+        """The config of the stage that a longtail checkpoint is from."""
+        assert self.config
+        return dict(stages_of(from_dict(self.config)))[self.stage]
+
+    def unknown(self, classes: Classes) -> list[str]:
+        """The names among `classes` that the weights do not have."""
+        known = set(self.classes.names if self.classes else ())
+        return [name for name in classes.names if name not in known]
 
     def has_masks_for(self, classes: Classes) -> bool:
-        same_classes = self.classes is not None and self.classes.names == classes.names
-        return same_classes and any(".mask_head." in key for key in self.state)
+        knows_a_class = len(self.unknown(classes)) < len(classes)
+        return knows_a_class and any(".mask_head." in key for key in self.state)
 
 
 def read_weights(name: str) -> Weights:
-    """`name` is a file, an address that detectron2 can fetch, or a timm model."""
+    """`name` is a file, a run's folder, an address that detectron2 can fetch, or a timm model."""
     path = Path(name).expanduser()
     if "://" in name:
         path = _fetch(name)
+    elif path.is_dir():
+        if not (path / FINAL).is_file():
+            raise UserError(
+                f"The folder {name} has no {FINAL}. Name a finished run or a checkpoint file."
+            )
+        path /= FINAL
+        name = str(path)
     elif not path.exists() and _is_timm_name(name):
         return _from_timm(name)
     content = read_file(path)
@@ -84,8 +108,16 @@ def from_checkpoint(source: str, checkpoint: Mapping[str, Any]) -> Weights:
         "MODEL.PIXEL_STD": config["MODEL"]["PIXEL_STD"],
         "MODEL.RESNETS.STRIDE_IN_1X1": config["MODEL"]["RESNETS"]["STRIDE_IN_1X1"],
     }
-    classes = msgspec.convert(checkpoint["classes"], Classes)
-    return Weights(source, checkpoint["model"], settings, classes, config, checkpoint["stage"])
+    return Weights(
+        source,
+        checkpoint["model"],
+        settings,
+        msgspec.convert(checkpoint["classes"], Classes),
+        config,
+        checkpoint["stage"],
+        step=checkpoint["step"],
+        thresholds=checkpoint.get("thresholds"),
+    )
 
 
 def read_file(path: Path) -> dict[str, Any]:
