@@ -2,16 +2,28 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances, PolygonMasks
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from longtail import ops
+from longtail.acceleration.layers import Layers
 from longtail.cli import main
 from longtail.config import load_config
+from longtail.engine.optimizer import Optimizer
+from longtail.engine.step import TrainingStep
+from longtail.modeling import LongTailRCNN
+from longtail.structures.batch import collate
 from longtail.structures.classes import Category, Classes
+from longtail.structures.nested import tensors_in
+from longtail.structures.records import sample_from_record
 
 ROOT = Path(__file__).parents[1]
+CAB = {"MODEL.ROI_BOX_HEAD.SHARING.ALPHA": 0.5, "MODEL.ROI_MASK_HEAD.SHARING.ALPHA": 0.5}
 STAGES = ("base", "mosaic", "scenes")
 
 CLASSES = Classes(
@@ -78,6 +90,65 @@ def random_record(height, width, count, seed=0, classes=6):
     )
     image = torch.from_numpy(rng.integers(0, 256, (3, height, width), np.uint8))
     return {"image": image, "instances": instances, "height": height * 2 - 7, "width": width * 2}
+
+
+def random_boxes(*shape, extent=100.0, whole=False):
+    corner = torch.rand(*shape, 2) * extent * 0.6
+    boxes = torch.cat([corner, corner + 1 + torch.rand(*shape, 2) * extent * 0.4], -1)
+    return (boxes / 8).round() * 8 if whole else boxes  # whole numbers give ties and empty boxes
+
+
+def random_pyramid(batch=2, channels=4, side=512):
+    maps = [torch.randn(batch, channels, side // s, side // s + 1) for s in (4, 8, 16, 32)]
+    grids = tuple(tuple(level.shape[2:]) for level in maps)
+    return maps, ops.Pyramid(ops.Pyramid.flatten(maps), grids, 2)
+
+
+def batch_of(*shapes, seed=0):
+    """Of random images, each given as its height, width and number of objects."""
+    records = [random_record(*shape, seed + number) for number, shape in enumerate(shapes)]
+    return collate([sample_from_record(record) for record in records], 32)
+
+
+def make_step(model, cfg, precision=torch.float32, **layers):
+    optimizer = Optimizer(cfg.SOLVER, model, precision)
+    return TrainingStep(model, optimizer, precision, Layers(**layers))
+
+
+class NoHostOperands(TorchDispatchMode):
+    """Refuses an operator that mixes host tensors with meta ones."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert all(x.is_meta or x.dim() == 0 for x in tensors_in((args, kwargs))), function
+        return function(*args, **(kwargs or {}))
+
+
+class NoHostValues(TorchFunctionMode):
+    """Refuses the calls that copy Python's values to a device without going through an operator."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "")
+        assert name not in ("tensor", "as_tensor", "asarray", "new_tensor"), name
+        if name in ("__getitem__", "__setitem__"):
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            assert not any(isinstance(x, list | tuple | range | np.ndarray) for x in indices), name
+        return function(*args, **(kwargs or {}))
+
+
+def assert_reads_nothing_back(cfg):
+    """A meta tensor has no values to read. The two modes also refuse values sent from the host."""
+    model = LongTailRCNN(cfg, CLASSES).to("meta")
+    batch = batch_of((64, 90, 3), (50, 64, 0)).to("meta")
+    model(batch)  # the first step of a shape may prepare constants
+    with NoHostOperands(), NoHostValues():
+        sum(model(batch).values()).backward()
+    assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+
+
+def plain_kernels():
+    """Stands in for the Triton kernels, which are slow under the interpreter."""
+    names = ("match", "nms", "rasterize", "read_pyramid")
+    return SimpleNamespace(**{name: ops.use_kernels(False)(getattr(ops, name)) for name in names})
 
 
 def smoke_arguments(data, output, settings=None, *flags):

@@ -10,6 +10,8 @@ import torch
 from helpers import (
     CLASSES,
     ROOT,
+    assert_reads_nothing_back,
+    batch_of,
     enliven,
     random_record,
     read_json,
@@ -19,7 +21,6 @@ from helpers import (
     weights_of,
 )
 from test_classification import NAMES
-from test_step import assert_reads_nothing_back, batch_of
 
 from longtail.config import load_config, validate
 from longtail.config.loading import recipes
@@ -88,7 +89,7 @@ def test_mosaics_can_teach_the_classifier_alone(heads):
 
     def losses(*is_mosaic):
         torch.manual_seed(1)
-        found = model(batch._replace(is_mosaic=torch.tensor(is_mosaic)))
+        found = model(batch._replace(localizes=~torch.tensor(is_mosaic)))
         return {name: loss for name, loss in found.items() if name != "loss_mask"}
 
     first, second, mosaics = losses(False, True), losses(True, False), losses(True, True)

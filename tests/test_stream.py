@@ -75,7 +75,7 @@ def test_a_step_depends_on_nothing_but_its_number(shapes):
     expected = [tensors(whole(step)) for step in range(70)]
     later = load_ahead(batches_of(shapes, settings)[0], range(60, 70), 2, torch.device("cpu"))
     torch.testing.assert_close([tensors(data) for data in later], expected[60:], atol=0, rtol=0)
-    assert whole(0).parts[0].is_mosaic.tolist() == [False, False, True, True]
+    assert whole(0).parts[0].is_pseudo.tolist() == [False, False, True, True]
     other = batches_of(shapes, settings | {"SEED": 2})[0](0).parts[0]
     assert other.boxes.sum() != whole(0).parts[0].boxes.sum()
 

@@ -1,28 +1,27 @@
 """Compiling the parts of a model where pointwise work can be fused, from outside the model."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from detectron2.layers import CNNBlockBase
 from detectron2.modeling.roi_heads.box_head import FastRCNNConvFCHead
 from torch import nn
 
+from longtail import torch_private
+from longtail.acceleration.comparing import compare, describe, without_history
 from longtail.files import cache_folder
 from longtail.modeling import BoxPredictor, LongTailRCNN
 from longtail.modeling.backbones.fpn import FeaturePyramidNetwork
 from longtail.modeling.rcnn.mask_head import MaskHead
 from longtail.modeling.rcnn.rpn import BatchedRPN
 
-# On an H200, compiling a ResNet-50 step saved 1.5 ms a megapixel. This many repay 150 seconds of
-# compiling and of cuDNN's searches. A slower GPU repays them sooner.
-BREAK_EVEN_PIXELS = 10**11
-
-# Block by block, equal blocks compile once, and each block's gradients are on their way to the
-# other processes while the next block's are computed. A timm backbone is left out: a Swin's
-# windows take minutes to trace with symbolic sizes, and are traced again for new shapes.
-_REGIONS: dict[type, tuple[str, ...]] = {
+# Block by block, equal blocks compile once. A timm backbone is left out: a Swin's windows take
+# minutes to trace with symbolic sizes, and are traced again for new shapes.
+_METHODS: dict[type, tuple[str, ...]] = {
     LongTailRCNN: ("normalize",),
     CNNBlockBase: ("forward",),
     FeaturePyramidNetwork: ("top_down",),
@@ -31,39 +30,72 @@ _REGIONS: dict[type, tuple[str, ...]] = {
     BoxPredictor: ("batch_losses",),
     MaskHead: ("loss",),
 }
+# Its shapes never change, and symbolic ones would leave 64-bit divisions in its largest kernels.
+_FIXED_SHAPES = (MaskHead,)
 
 
-class Compiled:
+class _Region(NamedTuple):
+    name: str
+    module: nn.Module
+    method: str
+    plain: Callable[..., Any]
+    compiled: Callable[..., Any]
+
+
+class CompiledRegions:
     """Compiled forms of a model's methods. Sizes are symbolic, so one form serves every shape."""
 
-    def __init__(self, model: nn.Module, backend: str = "inductor") -> None:
-        from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+    def __init__(self, model: nn.Module, backend: Any = "inductor") -> None:
+        self._model, self._backend = model, backend
 
+    @cached_property
+    def _regions(self) -> list[_Region]:
         # torch's own choice is a temporary folder, which a new job or a reboot empties.
-        if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")
-        self._forms = [
-            (module, name, torch.compile(getattr(module, name), dynamic=True, backend=backend))
-            for module in model.modules()
-            for name in _regions_of(module)
-        ]
+        variable = "TORCHINDUCTOR_CACHE_DIR"
+        if os.environ.get(variable) in (None, torch_private.default_compile_cache()):
+            os.environ[variable] = str(cache_folder() / "compiled")
+        torch.compiler.reset()  # or the forms of earlier stages would use up the limit on forms
+        regions = []
+        for name, module in self._model.named_modules():
+            is_dynamic = not isinstance(module, _FIXED_SHAPES)
+            for method in next((v for k, v in _METHODS.items() if isinstance(module, k)), ()):
+                plain = getattr(module, method)
+                compiled = torch.compile(plain, dynamic=is_dynamic, backend=self._backend)
+                title = f"{name or 'model'}.{method}"
+                regions.append(_Region(title, module, method, plain, compiled))
+        return regions
+
+    def fault(self, run: Callable[[], object]) -> str | None:
+        """Compiles each region as `run` reaches it. Returns why one cannot be trusted, or None."""
+        faults: list[str] = []
+
+        def checked(region: _Region, *arguments: Any) -> Any:
+            if not faults:
+                try:
+                    compare(region.compiled, region.plain, arguments, region.module)
+                except Exception as error:
+                    faults.append(f"{region.name}: {describe(error)}")
+            return without_history(region.plain(*arguments))
+
+        with self._replacing(lambda region: partial(checked, region)):
+            run()
+        return faults[0] if faults else None
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """The model uses the compiled forms meanwhile, and is plain again afterwards."""
-        import torch.fx.experimental._config as shapes
+        """The model uses the forms that were checked. Inputs that none fits take the plain form."""
+        only_checked = torch.compiler.set_stance("eager_on_recompile")
+        with only_checked, self._replacing(lambda region: region.compiled):
+            yield
 
-        for module, name, form in self._forms:
-            setattr(module, name, form)
-        dynamo = {"recompile_limit": 64, "specialize_float": True, "optimize_ddp": False}
-        dynamo["suppress_errors"] = True  # a region that fails to compile runs as it is, and warns
+    @contextmanager
+    def _replacing(self, form: Callable[[_Region], Callable[..., Any]]) -> Iterator[None]:
+        regions = self._regions
+        for region in regions:
+            setattr(region.module, region.method, form(region))
         try:
-            with torch._dynamo.config.patch(dynamo), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            with torch_private.compiler_settings():
                 yield
         finally:
-            for module, name, _ in self._forms:
-                delattr(module, name)
-
-
-def _regions_of(module: nn.Module) -> tuple[str, ...]:
-    return next((names for kind, names in _REGIONS.items() if isinstance(module, kind)), ())
+            for region in regions:
+                delattr(region.module, region.method)

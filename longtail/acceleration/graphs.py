@@ -1,55 +1,69 @@
-"""Replaying the forward and backward passes as CUDA graphs, one for each shape of batch."""
+"""CUDA graphs: capturing a function, and keeping its inputs at fixed addresses."""
 
+import gc
 import math
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from longtail.ops import Outlines
+from longtail import torch_private
+from longtail.modeling.interface import Losses
 from longtail.structures.batch import Batch, round_up
 
-Losses = dict[str, Tensor]
-Recorder = Callable[[Callable[[], Losses]], Callable[[], Losses] | None]
-"""Records a function without running it, and returns its replay, or None if there is no room."""
+Capture = Callable[[Callable[[], Losses]], Callable[[], Losses]]
+"""Captures a function without running it, and returns its replay."""
 
 CANVAS_MULTIPLE = 64
 MIN_OBJECTS, MIN_EDGES = 1024, 2**18  # so many that few batches need another graph
-WARM_UP_STEPS = 12  # DistributedDataParallel rearranges its buckets and times itself in the first
-SIGHTINGS_BEFORE_RECORDING = 2
-SIGHTINGS_BEFORE_RETRYING = 50
-MAX_GRAPHS = 64
+
+
+class Shape(NamedTuple):
+    """What a batch is padded to. Each has a graph of its own."""
+
+    images: int
+    height: int
+    width: int
+    objects: int
+    edges: int
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Shape":
+        count, height, width, _ = batch.images.shape
+        return cls(
+            count,
+            round_up(height, CANVAS_MULTIPLE),
+            round_up(width, CANVAS_MULTIPLE),
+            max(_power_of_two(batch.boxes.shape[1]), MIN_OBJECTS),
+            max(_power_of_two(len(batch.outlines.edges)), MIN_EDGES),
+        )
 
 
 class StaticBatches:
-    """Copies batches into buffers that stay at one address, padded to a few shapes."""
+    """Copies batches into buffers that stay at one address, padded to their `Shape`."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._buffers: dict[tuple[str, int], Tensor] = {}
 
     def __call__(self, batch: Batch) -> Batch:
-        count, height, width, _ = batch.images.shape
-        canvas = (count, round_up(height, CANVAS_MULTIPLE), round_up(width, CANVAS_MULTIPLE))
-        slots = (count, max(_power_of_two(batch.boxes.shape[1]), MIN_OBJECTS))
-        edges, spans, most_edges, most_polygons = batch.outlines
-        return Batch(
-            images=self._place("images", batch.images, canvas),
-            sizes=self._place("sizes", batch.sizes),
-            boxes=self._place("boxes", batch.boxes, slots),
-            classes=self._place("classes", batch.classes, slots),
-            counts=self._place("counts", batch.counts),
-            is_mosaic=self._place("is_mosaic", batch.is_mosaic),
-            outlines=Outlines(
-                self._place("edges", edges, (max(_power_of_two(len(edges)), MIN_EDGES),)),
-                self._place("spans", spans, slots),
-                most_edges,
-                most_polygons,
-            ),
+        shape = Shape.of(batch)
+        slots = (shape.images, shape.objects)
+        padded = {"images": shape[:3], "boxes": slots, "classes": slots}
+        fields: dict[str, Any] = {
+            name: self._place(name, value, padded.get(name, ()))
+            for name, value in batch._asdict().items()
+            if isinstance(value, Tensor)
+        }
+        outlines = batch.outlines._replace(
+            edges=self._place("edges", batch.outlines.edges, (shape.edges,)),
+            spans=self._place("spans", batch.outlines.spans, slots),
         )
+        return Batch(**fields, outlines=outlines)
 
-    def _place(self, name: str, source: Tensor, leading: tuple[int, ...] = ()) -> Tensor:
+    def _place(self, name: str, source: Tensor, leading: tuple[int, ...]) -> Tensor:
         """The padding keeps what earlier batches left there. Similar sizes share a buffer."""
         shape = (*leading, *source.shape[len(leading) :])
         key = name, _power_of_two(math.prod(shape))
@@ -64,56 +78,40 @@ def _power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
-class Replayer:
-    """Runs a shape as usual until it has been seen a few times, and replays it from then on.
-
-    `run` must add its gradients to tensors that already exist, and update any state in place.
-    """
-
-    def __init__(
-        self, run: Callable[[Batch, bool], Losses], device: torch.device, record: Recorder
-    ) -> None:
-        self.run, self.record, self.static = run, record, StaticBatches(device)
-        self.replays: dict[Hashable, Callable[[], Losses]] = {}
-        self._sightings: Counter[Hashable] = Counter()
-        self._steps = 0
-
-    def __call__(self, batch: Batch, is_last: bool) -> Losses:
-        batch = self.static(batch)
-        key = batch.images.shape, batch.boxes.shape, batch.outlines.edges.shape, is_last
-        is_ready = (
-            self._steps >= WARM_UP_STEPS and self._sightings[key] >= SIGHTINGS_BEFORE_RECORDING
-        )
-        self._sightings[key] += 1
-        self._steps += is_last
-        if is_ready and key not in self.replays and len(self.replays) < MAX_GRAPHS:
-            if replay := self.record(lambda: self.run(batch, is_last)):
-                self.replays[key] = replay
-            else:
-                self._sightings[key] = -SIGHTINGS_BEFORE_RETRYING
-        return self.replays[key]() if key in self.replays else self.run(batch, is_last)
-
-
-class CudaRecorder:
+class CudaCapture:
     """All graphs share one memory pool, since each is done before the next begins."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, function: Callable[[], Losses]) -> Callable[[], Losses] | None:
-        torch.cuda.empty_cache()
-        free, _ = torch.cuda.mem_get_info()
-        # A shape with no graph cannot use the pool, and needs as much again.
-        if free < 2.5 * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()):
-            torch.cuda.reset_peak_memory_stats()  # the peak may have been only cuDNN's search
-            return None
+    def __call__(self, function: Callable[[], Losses]) -> Callable[[], Losses]:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        # The loader's and NCCL's threads go on using CUDA meanwhile.
-        with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
-            outputs = function()
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        spare_state = generator.clone_state()
+        try:
+            # The loader's and NCCL's threads go on using CUDA meanwhile.
+            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+                outputs = function()
+        except Exception:
+            # A broken capture leaves the generator and the allocator waiting for its end.
+            generator.graphsafe_set_state(spare_state)
+            torch_private.end_failed_capture(self._pool)
+            raise
 
         def replay() -> Losses:
             graph.replay()
             return {name: value.clone() for name, value in outputs.items()}
 
         return replay
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """A collection may free another graph or an event, which breaks a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -19,7 +19,12 @@ _PACKAGE = Path(__file__).parents[1]
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 # Modules whose components add keys and checks when they are imported, as plug-ins do.
-BUILT_IN = ("longtail.data.transforms", "longtail.data.samplers", "longtail.modeling")
+BUILT_IN = (
+    "longtail.data.transforms",
+    "longtail.data.samplers",
+    "longtail.modeling",
+    "longtail.mosaicos.joint_training",
+)
 
 
 def recipes() -> list[str]:

@@ -47,7 +47,7 @@ class TrainingBatches:
         ]
         if self._mixed:  # mosaics then cost the scenes no padding
             room = self.streams[0].canvas(step)
-            parts = [[shrunk(one, room) if one.is_mosaic else one for one in p] for p in parts]
+            parts = [[shrunk(one, room) if one.is_pseudo else one for one in p] for p in parts]
         return StepData([collate(part, self.size_divisibility) for part in parts], broken)
 
 

@@ -48,7 +48,7 @@ class Mapper:
         mosaic = Mosaic(tiles, columns)
         size = np.rint(fit(mosaic.size, side, self.longest_side)).astype(int)
         pixels, boxes, classes = mosaic.draw(*size)
-        return _without_empty_boxes(Sample(self.colours(pixels), boxes, classes, is_mosaic=True))
+        return _without_empty_boxes(Sample(self.colours(pixels), boxes, classes, is_pseudo=True))
 
     def colours(self, bgr: np.ndarray) -> np.ndarray:
         return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr) if self.rgb else bgr

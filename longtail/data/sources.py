@@ -84,8 +84,14 @@ class Mosaics:
     """Grids of object-centric pictures. An epoch uses each picture once, and a few to fill up."""
 
     def __init__(
-        self, tiles: Tiles, grid: tuple[int, int], same_class: bool, mapper: Mapper
+        self,
+        tiles: Tiles,
+        grid: tuple[int, int],
+        same_class: bool,
+        mapper: Mapper,
+        localizes: bool = True,
     ) -> None:
+        self.localizes = localizes
         self.tiles, self.grid, self.same_class, self.mapper = tiles, grid, same_class, mapper
 
     def __len__(self) -> int:
@@ -103,4 +109,5 @@ class Mosaics:
         return np.broadcast_to(self.grid, (len(entries), 2))
 
     def load(self, entry: np.ndarray, side: int, rng: np.random.Generator) -> Sample:
-        return self.mapper.mosaic([self.tiles[index] for index in entry], self.grid[1], side)
+        sample = self.mapper.mosaic([self.tiles[index] for index in entry], self.grid[1], side)
+        return sample._replace(localizes=self.localizes)

@@ -12,7 +12,7 @@ from detectron2.utils import comm
 
 from longtail.data.images import SkippedImages
 from longtail.data.loader import TrainingBatches, load_ahead
-from longtail.engine.interrupts import Interrupted, deferring_signals
+from longtail.engine.interrupts import deferring_signals
 from longtail.engine.metrics import MetricsWriter
 from longtail.engine.step import TrainingStep
 from longtail.errors import UserError, some
@@ -38,41 +38,57 @@ def train_stage(
     test: Callable[[int], None],
 ) -> None:
     """Trains to SOLVER.MAX_ITER. `save` and `test` are given the number of steps taken."""
-    length, device, optimizer = cfg.SOLVER.MAX_ITER, train_step.device, train_step.optimizer
-    steps, alone = range(first_step, length), comm.get_world_size() == 1
+    length, optimizer = cfg.SOLVER.MAX_ITER, train_step.optimizer
+    steps, saved_at = range(first_step, length), first_step
     broken = BrokenImages(batches.num_images, cfg.DATALOADER.MAX_BROKEN_SHARE)
-    loader = load_ahead(batches, steps, cfg.DATALOADER.NUM_WORKERS, device)
+
+    def log(step: int) -> None:
+        broken.report()
+        train_step.fast_path.layers.agree()
+        metrics.flush(step, optimizer.base_rate * optimizer.schedule(step))
+
+    # Signals are not deferred yet: this may take minutes, and there is no step to lose.
+    if train_step.fast_path.layers.names:
+        train_step.fast_path.check(batches(first_step).parts)
+        metrics.restart_clock()
+    loader = load_ahead(batches, steps, cfg.DATALOADER.NUM_WORKERS, train_step.device)
     with deferring_signals() as stop, closing(loader):
-        for step, data in zip(steps, loader, strict=True):
+        for step in steps:
+            try:
+                data = next(loader)
+            except UserError as error:
+                stop.error = error
+            if cause := stop.agreed():
+                if step > saved_at:
+                    log(step - 1)
+                    save(step)
+                logger.info(f"Stopped and saved at step {step:,}. --resume continues the run.")
+                raise cause
             broken.unreported |= data.broken
             seed_torch(cfg.SEED, stage_number, step, comm.get_rank())
             metrics.add(train_step(data.parts, step))
 
             taken = step + 1
-            saves = taken == length or taken % cfg.SOLVER.CHECKPOINT_PERIOD == 0
             tests = taken < length and taken % (cfg.TEST.EVAL_PERIOD or length) == 0
-            logs = saves or tests or taken % LOG_PERIOD == 0 or step == first_step
-            signal_number = stop.agreed(device) if logs or alone else 0
-            if logs or signal_number:
-                broken.report()
-                metrics.flush(step, optimizer.base_rate * optimizer.schedule(step))
-            if saves or signal_number:
+            # A scheduler's patience after a signal may be shorter than an evaluation.
+            saves = tests or taken == length or taken % cfg.SOLVER.CHECKPOINT_PERIOD == 0
+            if saves or taken % LOG_PERIOD == 0 or step == first_step:
+                log(step)
+            if saves:
                 save(taken)
-            if signal_number:
-                logger.info(f"Stopped and saved at step {taken:,}. --resume continues the run.")
-                raise Interrupted(signal_number)
+                saved_at = taken
             if tests:
                 test(taken)
                 metrics.restart_clock()
-    if signal_number := stop.agreed(device):  # during the last save
-        raise Interrupted(signal_number)
+    if cause := stop.agreed():  # during the last step
+        raise cause
 
 
 class BrokenImages:
-    """Names each skipped picture once, and stops the run when there are too many."""
+    """Names each skipped image once, and stops the run when there are too many."""
 
-    def __init__(self, total: int, most_share: float) -> None:
-        self.total, self.most_share = total, most_share
+    def __init__(self, total: int, max_share: float) -> None:
+        self.total, self.max_share = total, max_share
         self.paths = SkippedImages()
         self.unreported: dict[str, str] = {}
 
@@ -80,8 +96,8 @@ class BrokenImages:
         """All processes must call this at the same step."""
         self.paths.report(ChainMap(*comm.all_gather(self.unreported)))
         self.unreported = {}
-        if len(self.paths) > np.ceil(self.most_share * self.total):
+        if len(self.paths) > np.ceil(self.max_share * self.total):
             raise UserError(
-                f"{len(self.paths):,} of {self.total:,} pictures are broken, which is over "
-                f"DATALOADER.MAX_BROKEN_SHARE ({self.most_share}): {some(sorted(self.paths), 3)}."
+                f"{len(self.paths):,} of {self.total:,} images are broken, which is over "
+                f"DATALOADER.MAX_BROKEN_SHARE ({self.max_share}): {some(sorted(self.paths), 3)}."
             )

@@ -13,11 +13,11 @@ from detectron2.utils import comm
 from torch import Tensor
 
 from longtail.console import SECONDS_BETWEEN_LINES, duration
+from longtail.distributed import summed_over_processes
 from longtail.errors import UserError
 from longtail.evaluation.scoring import HEADLINE, Scores
 from longtail.files import atomic_write
 from longtail.modeling import LongTailRCNN
-from longtail.modeling.losses.classification import summed_over_processes
 from longtail.structures.classes import FREQUENCY_GROUPS, Classes
 
 logger = logging.getLogger(__name__)

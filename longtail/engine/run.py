@@ -9,7 +9,7 @@ from pathlib import Path
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from longtail.acceleration.device import choose_device, choose_ops, choose_precision
+from longtail.acceleration.device import choose_device, choose_precision
 from longtail.checkpoint import run_folder
 from longtail.checkpoint.models import adopt_settings
 from longtail.checkpoint.resume import check_continues, latest_checkpoint
@@ -31,7 +31,7 @@ def train(cfg: CfgNode, resume: bool = False) -> Path:
     cfg, folder = cfg.clone(), Path(cfg.OUTPUT_DIR).expanduser()
     if not resume and run_folder.holds_a_run(folder):
         raise UserError(f"OUTPUT_DIR {folder} holds a run. Add --resume, or choose a new folder.")
-    with run_folder.writing_to(folder, comm.is_main_process()), choose_ops(cfg):
+    with run_folder.writing_to(folder, comm.is_main_process()):
         checkpoint, weights = latest_checkpoint(folder) if resume else None, None
         if checkpoint:
             weights = from_checkpoint(f"the checkpoint in {folder}", checkpoint)

@@ -174,4 +174,4 @@ class RunData:
             tiles = LabelledTiles(self._open(mosaic.BOXES, ""), self.classes.names)
         else:  # before a stage has made its pseudo-labels, fixed boxes stand in for its checks
             tiles = FixedTiles(self.object_centric(cfg), fixed_boxes(mosaic.BOXES, mosaic.CROP))
-        return Mosaics(tiles, mosaic.GRID, mosaic.SAME_CLASS, mapper)
+        return Mosaics(tiles, mosaic.GRID, mosaic.SAME_CLASS, mapper, mosaic.TEACH == "all")

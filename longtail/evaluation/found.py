@@ -10,8 +10,8 @@ from torch import Tensor
 from longtail import ops
 from longtail.data.records import Id, RunLengths
 from longtail.evaluation.results import Detection
-from longtail.modeling.rcnn.selection import Detections
 from longtail.structures.batch import Batch
+from longtail.structures.detections import Detections
 
 
 class Found(NamedTuple):

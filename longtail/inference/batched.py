@@ -1,37 +1,72 @@
-"""Running a model over many pictures, with the host's work beside the device's."""
+"""Running a model over many images, with the host's work beside the device's."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
+from torch import Tensor
 
-from longtail.acceleration.device import autocast, choose_ops, choose_precision
+from longtail import ops
+from longtail.acceleration.device import Deferred, autocast, choose_precision
+from longtail.acceleration.kernel_check import kernel_fault
+from longtail.acceleration.layers import KERNELS, Layers, choose_layers
 from longtail.console import Progress
 from longtail.data.datasets import ImageFiles
 from longtail.data.images import fit
 from longtail.data.loader import InferenceBatches, load_ahead
 from longtail.data.mapper import Mapper
 from longtail.evaluation.found import Found, to_original
-from longtail.modeling import LongTailRCNN
-from longtail.structures.batch import Sample
+from longtail.modeling import DetectionModel
+from longtail.structures.batch import Batch, Sample
+from longtail.structures.detections import Detections
 
 T = TypeVar("T")
+
+_checked_layers: WeakKeyDictionary[DetectionModel, Layers] = WeakKeyDictionary()
 
 
 def inference_mapper(cfg: CfgNode) -> Mapper:
     return Mapper(cfg.INPUT.MAX_SIZE_TEST, cfg.INPUT.FORMAT == "RGB")
 
 
-def detect_all(
-    model: LongTailRCNN,
+def detect_batch(
+    model: DetectionModel,
     cfg: CfgNode,
-    pictures: ImageFiles,
+    batch: Batch,
+    floors: Tensor | None = None,
+    masks: bool = True,
+    min_score: float = 0.0,
+) -> Detections:
+    """`model.detect` on the fast path, which is checked on the model's first batch."""
+    layers = checked_layers(model, cfg, batch)
+    precision = choose_precision(cfg, model.device)
+    with autocast(model.device, precision), ops.use_kernels(layers.kernels):
+        return model.detect(batch, floors, masks, min_score)
+
+
+def checked_layers(model: DetectionModel, cfg: CfgNode, batch: Batch) -> Layers:
+    """Inference uses the kernels alone."""
+    if model not in _checked_layers:
+        layers = Layers(kernels=choose_layers(cfg, model, steps_left=0).kernels)
+        if layers.kernels:
+            with autocast(model.device, choose_precision(cfg, model.device)):
+                layers.drop(KERNELS, kernel_fault(model.detect, batch))
+        _checked_layers[model] = layers
+    return _checked_layers[model]
+
+
+def detect_all(
+    model: DetectionModel,
+    cfg: CfgNode,
+    files: ImageFiles,
     *,
     load: Callable[[int], Sample] | None = None,
     floors: Callable[[list[int]], np.ndarray] | None = None,
@@ -41,36 +76,54 @@ def detect_all(
     """This process's share of the detections, in batches in no set order.
 
     Args:
-        load: makes a picture's sample, if it needs more than the pixels.
-        floors: gives the least score of each class in some pictures, in place of the cap.
-        is_chunk: the pictures are this process's piece of a larger job, which shows the progress.
+        load: makes an image's sample, if it needs more than the pixels.
+        floors: gives per-class score thresholds for some images, instead of a maximum number of
+            detections.
+        is_chunk: the images are this process's piece of a larger job, which shows the progress.
     """
     device, side, mapper = model.device, cfg.INPUT.MIN_SIZE_TEST, inference_mapper(cfg)
     # A CPU is fastest on batches that fit its caches.
     usual = 8 if device.type == "cuda" else int(np.clip(2**19 // (side or 800) ** 2, 1, 16))
     batches = InferenceBatches(
-        load or partial(mapper.plain, pictures, side),
-        fit(pictures.sizes, side, mapper.longest_side),
-        model.backbone.size_divisibility,
+        load or partial(mapper.plain, files, side),
+        fit(files.sizes, side, mapper.longest_side),
+        model.size_divisibility,
         cfg.TEST.IMS_PER_BATCH or (1 if floors else usual),
     )
     mine = range(len(batches.groups))
-    mine = mine if is_chunk else mine[comm.get_rank() :: comm.get_world_size()]
-    progress = Progress(f"Detecting in {pictures.name}", sum(len(batches.groups[n]) for n in mine))
-    precision, was_training = choose_precision(cfg, device), model.training
+    is_shared = not is_chunk and comm.get_world_size() > 1
+    if is_shared:
+        mine = mine[comm.get_rank() :: comm.get_world_size()]
+    progress = Progress(f"Detecting in {files.name}", sum(len(batches.groups[n]) for n in mine))
+    loader = load_ahead(batches, mine, cfg.DATALOADER.NUM_WORKERS, device)
+    with _evaluating(model), closing(loader):
+        if is_shared and batches.groups:
+            checked_layers(model, cfg, batches(0)[1].to(device)).agree()
+        # A GPU is given the next batch before the host reads this one, and so never waits.
+        deferred, unread = Deferred(device), deque[Callable[[], Found]]()
+        for images, batch in loader:
+            batch, thresholds = batch.to(device), None
+            if floors:
+                thresholds = torch.from_numpy(floors(images)).to(device)
+            detections = detect_batch(model, cfg, batch, thresholds, masks)
+            unread.append(deferred(partial(to_original, detections, batch, images, files.sizes)))
+            if len(unread) > deferred.lag:
+                yield unread.popleft()()
+            progress.advance(0 if is_chunk else len(images))
+        yield from (read() for read in unread)
+
+
+@contextmanager
+def _evaluating(model: DetectionModel) -> Iterator[None]:
+    was_training, searched = model.training, torch.backends.cudnn.benchmark
     model.eval()
     # There are many shapes and few batches of each, so cuDNN's search would not pay.
-    searched, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    with closing(load_ahead(batches, mine, cfg.DATALOADER.NUM_WORKERS, device)) as loader:
-        for images, batch in loader:
-            batch = batch.to(device)
-            least = torch.from_numpy(floors(images)).to(device) if floors else None
-            with autocast(device, precision), choose_ops(cfg):
-                found = model.detect(batch, least, masks)
-            yield to_original(found, batch, images, pictures.sizes)
-            progress.advance(0 if is_chunk else len(images))
-    model.train(was_training)
-    torch.backends.cudnn.benchmark = searched
+    torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        model.train(was_training)
+        torch.backends.cudnn.benchmark = searched
 
 
 def consume_beside(items: Iterable[T], consume: Callable[[T], object]) -> None:

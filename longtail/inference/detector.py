@@ -12,13 +12,13 @@ from detectron2.modeling import detector_postprocess
 from detectron2.structures import Instances
 from PIL import Image, ImageOps
 
-from longtail.acceleration.device import autocast, choose_device, choose_ops, choose_precision
+from longtail.acceleration.device import choose_device
 from longtail.checkpoint.models import load_model
 from longtail.checkpoint.weight_files import read_weights
 from longtail.config import apply_overrides, from_dict, stages_of, validate
 from longtail.data.images import ImageFile, fit, resize
 from longtail.errors import UserError
-from longtail.inference.batched import inference_mapper
+from longtail.inference.batched import detect_batch, inference_mapper
 from longtail.modeling import LongTailRCNN
 from longtail.structures.batch import Sample, collate
 from longtail.structures.classes import Classes
@@ -74,8 +74,7 @@ class Detector:
         height, width = fit(np.array(pixels.shape[:2]), side, mapper.longest_side).tolist()
         sample = Sample(mapper.colours(resize(pixels, (height, width))))
         batch = collate([sample], self.model.backbone.size_divisibility).to(device)
-        with autocast(device, choose_precision(self.cfg, device)), choose_ops(self.cfg):
-            found = self.model.detect(batch, least_score=threshold)
+        found = detect_batch(self.model, self.cfg, batch, min_score=threshold)
         with torch.no_grad():
             return detector_postprocess(found.instances(0, (height, width)), *pixels.shape[:2]).to(
                 "cpu"

@@ -89,15 +89,25 @@ class SharedLinear(nn.Module):
 
     def forward(self, x: Tensor, classes: Tensor) -> Tensor:
         """[R, N, outputs] from `x` [R, N, channels], each row by its own one of `classes` [R]."""
-        heads = self.heads[classes]
+        weight, bias = self._mixed(self.heads[classes])
+        return torch.baddbmm(bias[:, None], self._input(x), weight.transpose(1, 2))
+
+    def for_every_class(self, x: Tensor) -> Tensor:
+        """[..., classes × outputs] from `x` [..., channels]."""
+        weight, bias = self._mixed(self.heads)
+        return F.linear(self._input(x), weight.flatten(0, 1), bias.flatten())
+
+    def _mixed(self, heads: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights [R, outputs, channels] and biases [R, outputs]."""
         weight = self._rows(self.weight).unflatten(0, (-1, self.outputs)).index_select(0, heads)
         bias = self.bias.view(-1, self.outputs).index_select(0, heads)
         if self.has_branch:
             weight = weight.lerp(self._rows(self.shared_weight), self.alpha)
             bias = bias.lerp(self.shared_bias, self.alpha)
-        if self.cosine_scale:
-            x, weight = unit(x), weight * self.cosine_scale
-        return torch.baddbmm(bias[:, None], x, weight.transpose(1, 2))
+        return weight * self.cosine_scale if self.cosine_scale else weight, bias
+
+    def _input(self, x: Tensor) -> Tensor:
+        return unit(x) if self.cosine_scale else x
 
     def _rows(self, weight: Tensor) -> Tensor:
         return unit(weight.flatten(1)) if self.cosine_scale else weight.flatten(1)

@@ -6,7 +6,8 @@ the host, and no shape depends on a tensor's values.
 """
 
 from longtail.ops.boxes import clip_boxes, encode_boxes, take
-from longtail.ops.dispatch import use_kernels
+from longtail.ops.dispatch import chosen_kernels, use_kernels
+from longtail.ops.gradients import scale_gradient, upsample_twice
 from longtail.ops.mask_encoding import encode_masks
 from longtail.ops.mask_targets import Outlines, rasterize
 from longtail.ops.matching import match, sample
@@ -19,6 +20,7 @@ __all__ = [
     "Pooler",
     "Pyramid",
     "Regions",
+    "chosen_kernels",
     "clip_boxes",
     "encode_boxes",
     "encode_masks",
@@ -28,6 +30,8 @@ __all__ = [
     "rasterize",
     "read_pyramid",
     "sample",
+    "scale_gradient",
     "take",
+    "upsample_twice",
     "use_kernels",
 ]

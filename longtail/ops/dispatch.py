@@ -6,16 +6,19 @@ from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
+from typing import Any
 
 import torch
 
-_choice: ContextVar[bool | None] = ContextVar("use_kernels", default=None)
+_choice: ContextVar[object] = ContextVar("use_kernels", default=False)
 
 
 @contextmanager
-def use_kernels(choice: bool | None) -> Iterator[None]:
-    """Forces the Triton forms or the plain ones. None takes Triton wherever it runs."""
+def use_kernels(choice: object) -> Iterator[None]:
+    """True for the Triton forms, False for the plain ones, or an object that has forms of its own.
+
+    The default is False, so that no kernel runs until the fast path has checked it.
+    """
     token = _choice.set(choice)
     try:
         yield
@@ -23,15 +26,17 @@ def use_kernels(choice: bool | None) -> Iterator[None]:
         _choice.reset(token)
 
 
-def kernels_for(device: torch.device) -> ModuleType | None:
-    """The `kernels` package, if its forms are the ones to use."""
+def chosen_kernels() -> Any:
+    """What has the forms to call in place of the plain ones, or False."""
     choice = _choice.get()
-    wanted = _runs_triton(device) if choice is None else choice
-    return import_module("longtail.ops.kernels") if wanted else None
+    return import_module("longtail.ops.kernels") if choice is True else choice
 
 
 @cache
-def _runs_triton(device: torch.device) -> bool:
-    if device.type != "cuda" or find_spec("triton") is None:
-        return False
-    return torch.cuda.get_device_capability(device) >= (7, 0)
+def capability(device: torch.device) -> tuple[int, int]:
+    """A GPU's compute capability. Other devices have none."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def runs_triton(device: torch.device) -> bool:
+    return capability(device) >= (7, 0) and find_spec("triton") is not None

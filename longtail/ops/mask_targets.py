@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longtail.ops.dispatch import kernels_for
+from longtail.ops.dispatch import chosen_kernels
 from longtail.ops.outlines import NO_EDGES
 from longtail.ops.padding import in_use
 
@@ -37,16 +37,21 @@ class Outlines(NamedTuple):
         )
 
 
+def mask_scales(boxes: Tensor, size: int) -> Tensor:
+    """[R, 2]: a mask's pixels to one of the image's, across and down."""
+    return size / (boxes[:, 2:] - boxes[:, :2]).clamp(min=0.1)
+
+
 def rasterize(outlines: Outlines, spans: Tensor, boxes: Tensor, size: int) -> Tensor:
     """Masks [R, size, size] of the objects at `spans` [R, 2], as seen through `boxes` [R, 4].
 
     The pixels are pycocotools'. It snaps vertices to a grid five times finer than the mask and
     walks each edge; where that walk crosses a column has a closed form, which is used here.
     """
-    scale = size / (boxes[:, 2:] - boxes[:, :2]).clamp(min=0.1)
-    if kernels := kernels_for(boxes.device):
-        return kernels.rasterize(outlines, spans, boxes, scale, size)
+    if kernels := chosen_kernels():
+        return kernels.rasterize(outlines, spans, boxes, size)
 
+    scale = mask_scales(boxes, size)
     device, most = boxes.device, max(outlines.most_edges, 1)
     owned = torch.arange(most, device=device) < spans[:, 1:] - spans[:, :1]
     pairs = in_use(owned)

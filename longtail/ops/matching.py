@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from longtail.ops.boxes import pairwise_iou
-from longtail.ops.dispatch import kernels_for
+from longtail.ops.dispatch import chosen_kernels
 
 _MAX_PAIRS = 2**22  # IoUs held at once, however many objects there are
 
@@ -19,7 +19,7 @@ class Matches(NamedTuple):
 
 def match(boxes: Tensor, objects: Tensor, counts: Tensor) -> Matches:
     """Matches `boxes` [B or 1, N, 4] with the first `counts` [B] of `objects` [B, G, 4]."""
-    if kernels := kernels_for(boxes.device):
+    if kernels := chosen_kernels():
         return kernels.match(boxes, objects, counts)
     if boxes.is_cpu and len(counts) > 1:  # one crowded image would make all the others pay
         rows = zip(boxes.expand(len(counts), -1, -1), objects, counts, strict=True)

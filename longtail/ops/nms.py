@@ -5,7 +5,9 @@ import torchvision
 from torch import Tensor
 
 from longtail.ops.boxes import pairwise_iou
-from longtail.ops.dispatch import kernels_for
+from longtail.ops.dispatch import chosen_kernels
+
+_MAX_PAIRS = 2**28  # of boxes, held at once
 
 
 def nms(boxes: Tensor, valid: Tensor, labels: Tensor, threshold: float) -> Tensor:
@@ -14,7 +16,7 @@ def nms(boxes: Tensor, valid: Tensor, labels: Tensor, threshold: float) -> Tenso
     A surviving box suppresses the later ones of its row that have its label and an IoU with it
     above `threshold`. Boxes that are not `valid` [B, N] neither suppress nor survive.
     """
-    if kernels := kernels_for(boxes.device):
+    if kernels := chosen_kernels():
         return kernels.nms(boxes, valid, labels, threshold)
     form = _with_torchvision if boxes.is_cpu else _with_fixed_shapes
     return form(boxes, valid, labels, threshold)
@@ -32,6 +34,10 @@ def _with_torchvision(boxes: Tensor, valid: Tensor, labels: Tensor, threshold: f
 
 
 def _with_fixed_shapes(boxes: Tensor, valid: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    rows = max(_MAX_PAIRS // max(boxes.shape[1], 1) ** 2, 1)
+    if len(boxes) > rows:
+        parts = zip(boxes.split(rows), valid.split(rows), labels.split(rows), strict=True)
+        return torch.cat([_with_fixed_shapes(*part, threshold) for part in parts])
     overlaps = [pairwise_iou(part, boxes) > threshold for part in boxes.split(128, 1)]
     suppresses = (torch.cat(overlaps, 1) & (labels[:, :, None] == labels[:, None])).triu_(1)
     keep = valid.clone()

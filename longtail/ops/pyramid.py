@@ -10,7 +10,7 @@ from torch import Tensor
 from torchvision.ops import roi_align
 
 from longtail.ops.boxes import box_area
-from longtail.ops.dispatch import kernels_for
+from longtail.ops.dispatch import chosen_kernels
 from longtail.ops.padding import in_use
 from longtail.ops.sparse_pooling import Rows, SparseProduct, picking_rows, pooling_rows
 
@@ -129,7 +129,7 @@ def read_pyramid(
 
     The reads are one op so that their gradients can share one buffer.
     """
-    if kernels := kernels_for(pyramid.pixels.device):
+    if kernels := chosen_kernels():
         return kernels.read_pyramid(pyramid, regions, pixels)
     form = _as_sparse_product if pyramid.pixels.is_cpu else _with_torchvision
     return form(pyramid, regions, pixels)

@@ -8,16 +8,20 @@ import torch
 from torch import Tensor
 
 from longtail.ops import Outlines
+from longtail.structures.nested import map_tensors
 
 
 class Sample(NamedTuple):
-    """An image as the model will see it, with its objects."""
+    """An image as the model will see it, with its ground truth."""
 
     image: np.ndarray  # [height, width, 3]
     boxes: np.ndarray = np.zeros((0, 4))  # [objects, 4], as x1, y1, x2, y2
     classes: np.ndarray = np.zeros(0, np.int64)
     edges: Sequence[np.ndarray] = ()  # each object's outline, with no rows if it has no mask
-    is_mosaic: bool = False
+    is_pseudo: bool = False
+    """Whether its labels were made up or predicted. They then enter no class statistic."""
+    localizes: bool = True
+    """Whether it trains the RPN and the box and mask predictors, besides the classifier."""
 
     def only(self, keep: np.ndarray) -> "Sample":
         """With the objects at which `keep` is true."""
@@ -33,16 +37,16 @@ class Batch(NamedTuple):
     boxes: Tensor  # [B, G, 4]
     classes: Tensor  # [B, G]
     counts: Tensor  # [B], how many of the G are objects
-    is_mosaic: Tensor  # [B]
+    is_pseudo: Tensor  # [B], as in `Sample`
+    localizes: Tensor  # [B]
     outlines: Outlines
 
     def to(self, device: torch.device) -> "Batch":
-        def move(tensor: Tensor) -> Tensor:
-            return tensor.to(device, non_blocking=True)
+        return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), self)
 
-        edges, spans = move(self.outlines.edges), move(self.outlines.spans)
-        outlines = self.outlines._replace(edges=edges, spans=spans)
-        return Batch._make([*map(move, self[:-1]), outlines])
+    def select(self, images: slice | Tensor) -> "Batch":
+        outlines = self.outlines._replace(spans=self.outlines.spans[images])
+        return Batch._make([*(field[images] for field in self[:-1]), outlines])
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -67,6 +71,7 @@ def collate(samples: Sequence[Sample], size_divisibility: int) -> Batch:
         boxes=torch.from_numpy(boxes),
         classes=torch.from_numpy(classes),
         counts=torch.tensor(counts),
-        is_mosaic=torch.tensor([sample.is_mosaic for sample in samples]),
+        is_pseudo=torch.tensor([sample.is_pseudo for sample in samples]),
+        localizes=torch.tensor([sample.localizes for sample in samples]),
         outlines=Outlines.pack([sample.edges for sample in samples], slots[1]),
     )

@@ -1,12 +1,12 @@
 """Building the backbone: detectron2's ResNet and FPN, with fewer passes over the feature maps."""
 
-import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.layers import Conv2d, FrozenBatchNorm2d, ShapeSpec
 from detectron2.modeling import FPN, build_resnet_backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from torch import Tensor, nn
 
+from longtail import ops
 from longtail.modeling.backbones.timm import TimmBackbone
 from longtail.modeling.backbones.vit import ViTBackbone
 
@@ -40,7 +40,7 @@ class FeaturePyramidNetwork(FPN):
         for name, lateral, output in layers:
             x = lateral(stages[name])
             if coarser is not None and not isinstance(self.bottom_up, ViTBackbone):
-                x = x + F.interpolate(coarser, scale_factor=2.0)
+                x = x + ops.upsample_twice(coarser)
                 x = x / 2 if self._fuse_type == "avg" else x
             coarser = x
             maps.insert(0, output(x))

@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from detectron2.config import CfgNode
-from detectron2.utils import comm
 from detectron2.utils.registry import Registry
 from torch import Tensor, nn
 
-from longtail.errors import UserError, suggestion
 from longtail.modeling.losses.boxes import masked_mean
+from longtail.registry import find
 from longtail.structures.classes import Classes
 
 CLASSIFICATION_LOSS_REGISTRY = Registry("CLASSIFICATION_LOSS")
@@ -24,7 +22,7 @@ CLASSIFICATION_LOSS_REGISTRY = Registry("CLASSIFICATION_LOSS")
 class Labels(NamedTuple):
     classes: Tensor  # [R]
     valid: Tensor  # [R]; the others are padding
-    counted: Tensor  # [R], the valid ones from scenes: mosaics must not enter any statistic
+    counted: Tensor  # [R], the valid ones that may enter a statistic: not the pseudo-labelled
 
     def mean(self, values: Tensor) -> Tensor:
         """Of one value a region, over the valid regions."""
@@ -47,6 +45,8 @@ class ClassificationLoss(nn.Module, ABC):
     initial_bias = 0.0
     is_distribution = True
     """Whether the scores and the background's probability add up to 1."""
+    summed_buffers: tuple[str, ...] = ()
+    """The buffers that count. After each step they get the other processes' increments too."""
 
     def __init__(self, classes: Classes) -> None:
         super().__init__()
@@ -70,18 +70,8 @@ def counts(values: Sequence[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.float64).clamp(min=1)
 
 
-@torch.compiler.disable
-def summed_over_processes(value: Tensor) -> Tensor:
-    if comm.get_world_size() > 1:
-        dist.all_reduce(value)
-    return value
-
-
 def build_classification_loss(node: CfgNode, classes: Classes) -> ClassificationLoss:
     """The method `node.NAME`, with the keys under its name in capitals as arguments."""
-    known = dict(CLASSIFICATION_LOSS_REGISTRY)
-    if node.NAME not in known:
-        hint = suggestion(node.NAME, known) or f" It may be {', '.join(known)}."
-        raise UserError(f"MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME cannot be {node.NAME}.{hint}")
+    kind = find(CLASSIFICATION_LOSS_REGISTRY, node.NAME, "MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME")
     arguments = {key.lower(): value for key, value in node.get(node.NAME.upper(), {}).items()}
-    return known[node.NAME](classes, **arguments)
+    return kind(classes, **arguments)

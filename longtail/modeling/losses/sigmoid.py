@@ -11,7 +11,6 @@ from longtail.modeling.losses.classification import (
     ClassificationLoss,
     Labels,
     counts,
-    summed_over_processes,
 )
 from longtail.structures.classes import Classes
 
@@ -59,7 +58,7 @@ class BALMS(Sigmoid):
 
 @CLASSIFICATION_LOSS_REGISTRY.register()
 class EQL(Sigmoid):
-    """Tan et al., 2020: objects of other classes do not push a rare class down."""
+    """Tan et al., 2020: ignores negative gradients on rare classes from other foreground RoIs."""
 
     is_rare: Tensor
 
@@ -78,6 +77,7 @@ class EQLv2(Sigmoid):
     """Tan et al., 2021: reweights each class until its upward and downward gradients balance."""
 
     extra_logits = 1
+    summed_buffers = ("gradients",)
     gradients: Tensor  # [2, C], the sums so far of the upward and of the downward ones
 
     def __init__(self, classes: Classes, *, gamma: float, mu: float, alpha: float) -> None:
@@ -95,7 +95,7 @@ class EQLv2(Sigmoid):
         sizes = (logits.detach().sigmoid() - targets.to(logits.dtype)).abs()
         sizes = sizes * weights * labels.counted[:, None]
         new = torch.stack([(sizes * targets).sum(0), (sizes * ~targets).sum(0)])
-        self.gradients += summed_over_processes(new)[:, :-1]
+        self.gradients += new[:, :-1]
         return self.weighted_loss(logits, labels, weights)
 
 

@@ -13,7 +13,6 @@ from longtail.modeling.losses.classification import (
     ClassificationLoss,
     Labels,
     counts,
-    summed_over_processes,
 )
 from longtail.structures.classes import Classes
 
@@ -51,6 +50,7 @@ class Seesaw(ClassificationLoss):
     """
 
     extra_logits = 2
+    summed_buffers = ("seen",)
     seen: Tensor
 
     def __init__(self, classes: Classes, *, p: float, q: float, eps: float) -> None:
@@ -59,8 +59,7 @@ class Seesaw(ClassificationLoss):
         self.register_buffer("seen", torch.zeros(len(classes) + 1, dtype=torch.long))
 
     def forward(self, logits: Tensor, labels: Labels) -> Tensor:
-        new = torch.zeros_like(self.seen).index_add_(0, labels.classes, labels.counted.long())
-        self.seen += summed_over_processes(new)
+        self.seen.index_add_(0, labels.classes, labels.counted.long())
 
         logits, objectness = logits.split([self.num_classes, 2], 1)
         background = labels.classes == self.num_classes

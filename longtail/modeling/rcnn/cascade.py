@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from longtail import ops
 from longtail.modeling.rcnn.predictor import BoxPredictor, BoxTargets
 from longtail.modeling.rcnn.roi_heads import BatchedROIHeads
-from longtail.mosaicos.joint_training import scale_gradient
 from longtail.structures.batch import Batch
 from longtail.structures.classes import Classes
 
@@ -57,7 +56,7 @@ class BatchedCascadeHeads(BatchedROIHeads):
         stages = len(self.stage_ious)
         for stage, (head, predictor) in enumerate(self.box_stages):
             # The heads each learn at the full rate, and the features from the mean of them.
-            x = regions.spread(head(scale_gradient(pooled, 1 / stages)).flatten(1))
+            x = regions.spread(head(ops.scale_gradient(pooled, 1 / stages)).flatten(1))
             own = predictor.batch_losses(x, targets)
             losses |= {f"{name}_stage{stage}": loss for name, loss in own.items()}
             if stage + 1 < stages:

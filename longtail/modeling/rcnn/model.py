@@ -6,20 +6,21 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, detector_postprocess
-from detectron2.structures import Instances, PolygonMasks
-from torch import Tensor, nn
+from detectron2.structures import Instances
+from torch import Tensor
 
 from longtail import ops
 from longtail.modeling.backbones.fpn import build_backbone
+from longtail.modeling.interface import DetectionModel, Losses
+from longtail.modeling.losses.hooks import LOSS_HOOK_REGISTRY, ForwardPass, LossHook
 from longtail.modeling.rcnn.cascade import BatchedCascadeHeads
 from longtail.modeling.rcnn.predictor import classes_or_count
 from longtail.modeling.rcnn.roi_heads import BatchedROIHeads
 from longtail.modeling.rcnn.rpn import BatchedRPN
-from longtail.modeling.rcnn.selection import Detections
-from longtail.mosaicos.joint_training import DomainClassifier, SelfTraining
-from longtail.ops.outlines import bitmap_edges, polygon_edges
-from longtail.structures.batch import Batch, Sample, collate
+from longtail.structures.batch import Batch, collate
 from longtail.structures.classes import Classes
+from longtail.structures.detections import Detections
+from longtail.structures.records import sample_from_record
 
 # What is in the names of the parameters that each loss trains, besides the backbone's.
 _TRAINED_BY = {
@@ -32,13 +33,12 @@ _TRAINED_BY = {
 
 
 @META_ARCH_REGISTRY.register()
-class LongTailRCNN(nn.Module):
+class LongTailRCNN(DetectionModel):
     """`GeneralizedRCNN`'s mathematics, module tree and interface, with no loop over images."""
 
+    has_fast_path = True
     pixel_mean: Tensor
     pixel_std: Tensor
-    progress: Tensor
-    """The share of the stage that is done, which the trainer sets."""
 
     @configurable
     def __init__(
@@ -52,10 +52,8 @@ class LongTailRCNN(nn.Module):
         pixel_std: Sequence[float],
         loss_weights: Mapping[str, float],
         trainable: Sequence[str] = (),
-        domain_classifier: DomainClassifier | None = None,
-        self_training: SelfTraining | None = None,
+        loss_hooks: Sequence[LossHook] = (),
         oracle: bool = False,
-        rough_mosaics: bool = False,
     ) -> None:
         """
         Args:
@@ -63,19 +61,19 @@ class LongTailRCNN(nn.Module):
             loss_weights: by the names of MODEL.LOSSES. A loss that is not given is off.
             trainable: if any are given, only parameters whose names contain one of these learn.
             oracle: whether inference takes each proposal's class from the batch's objects.
-            rough_mosaics: whether mosaics train the box head's classification loss alone.
         """
         super().__init__()
         self.backbone, self.levels = backbone, levels
         self.proposal_generator, self.roi_heads = proposal_generator, roi_heads
-        self.domain_classifier, self.self_training = domain_classifier, self_training
+        self.loss_hooks = loss_hooks
+        for hook in loss_hooks:
+            self.add_module(hook.attribute, hook)
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean), persistent=False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std), persistent=False)
-        self.register_buffer("progress", torch.zeros(()), persistent=False)
         self.finest = backbone.output_shape()[levels[0]].stride.bit_length() - 1
-        self.loss_weights, self.oracle, self.rough_mosaics = loss_weights, oracle, rough_mosaics
+        self.loss_weights, self.oracle = loss_weights, oracle
         # What no loss trains is frozen, or weight decay would wear it away.
-        trained = ["backbone.", "domain_classifier."]
+        trained = ["backbone.", *(f"{hook.attribute}." for hook in loss_hooks)]
         trained += [part for name in loss_weights for part in _TRAINED_BY[name]]
         for name, parameter in self.named_parameters():
             if not all(
@@ -105,21 +103,15 @@ class LongTailRCNN(nn.Module):
             "pixel_std": model.PIXEL_STD,
             "loss_weights": {name: weights.get(name, 1.0) for name in active},
             "trainable": model.TRAINABLE,
-            "rough_mosaics": cfg.INPUT.MOSAIC.TEACH == "classifier",
             "oracle": cfg.TEST.ORACLE_CLASSES,
         }
-        if (node := model.ADVERSARIAL).ENABLED:
-            channels = model.FPN.OUT_CHANNELS
-            arguments["domain_classifier"] = DomainClassifier(
-                channels, node.CONV_DIM, node.WEIGHT, node.RAMP
-            )
-        if (node := model.SELF_TRAINING).ENABLED:
-            arguments["self_training"] = SelfTraining(node.WEIGHT, node.DECAY)
-        return arguments
+        channels = shapes[rpn.IN_FEATURES[0]].channels
+        hooks = (kind.from_config(cfg, channels) for _, kind in LOSS_HOOK_REGISTRY)
+        return arguments | {"loss_hooks": [hook for hook in hooks if hook is not None]}
 
     @property
-    def device(self) -> torch.device:
-        return self.pixel_mean.device
+    def size_divisibility(self) -> int:
+        return self.backbone.size_divisibility
 
     def forward(
         self, inputs: Batch | list[dict[str, Any]]
@@ -130,8 +122,8 @@ class LongTailRCNN(nn.Module):
         """
         if isinstance(inputs, Batch):
             return self.losses(inputs)
-        samples = [_as_sample(record) for record in inputs]
-        batch = collate(samples, self.backbone.size_divisibility).to(self.device)
+        samples = [sample_from_record(record) for record in inputs]
+        batch = collate(samples, self.size_divisibility).to(self.device)
         if self.training:
             return self.losses(batch)
         found, outputs = self.detect(batch), []
@@ -155,15 +147,12 @@ class LongTailRCNN(nn.Module):
         grids = tuple((level.shape[2], level.shape[3]) for level in maps)
         return maps, ops.Pyramid(ops.Pyramid.flatten(maps), grids, self.finest)
 
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, batch: Batch) -> Losses:
         rpn, heads = self.proposal_generator, self.roi_heads
         maps, pyramid = self.features(batch.images, batch.sizes)
         anchors = rpn.anchors(maps)
-        anchor_samples = rpn.sample(pyramid, anchors, batch)
+        anchor_samples = rpn.sample(pyramid, anchors, batch).of_images(batch.localizes)
         targets, matched = heads.sample(rpn.propose(maps, anchors, batch.sizes), batch)
-        if self.rough_mosaics:
-            anchor_samples = anchor_samples.of_images(~batch.is_mosaic)
-            targets = targets._replace(is_rough=batch.is_mosaic)
 
         boxes = heads.box_pooler.regions(targets.boxes, targets.valid)
         masks = heads.mask_targets(targets, matched, batch) if "mask" in self.loss_weights else None
@@ -182,18 +171,13 @@ class LongTailRCNN(nn.Module):
             for key, loss in every.items()
             if key.startswith(f"loss_{name}")  # a cascade has one for each stage
         }
-        if self.domain_classifier:
-            losses["loss_domain"] = self.domain_classifier(
-                maps, self.finest, batch.sizes, batch.is_mosaic, self.progress
-            )
-        if self.self_training:
-            scale = self.self_training(sum(losses.values()), batch.is_mosaic[0])
-            losses = {key: loss * scale for key, loss in losses.items()}
+        for hook in self.loss_hooks:
+            losses = hook.adjust(losses, ForwardPass(batch, maps, self.finest, self.progress))
         return losses
 
     @torch.no_grad()
     def detect(
-        self, batch: Batch, floors: Tensor | None = None, masks: bool = True, least_score: float = 0
+        self, batch: Batch, floors: Tensor | None = None, masks: bool = True, min_score: float = 0
     ) -> Detections:
         """Detections in the pixels of the batch's images.
 
@@ -207,18 +191,5 @@ class LongTailRCNN(nn.Module):
             scores = heads.oracle_scores(proposals, batch)
         scores.masked_fill_(~proposals.valid[..., None], -1)
         found = heads.last_predictor.detect(x, boxes, scores, batch.sizes, floors)
-        found = found._replace(valid=found.valid & (found.scores >= least_score))
+        found = found._replace(valid=found.valid & (found.scores >= min_score))
         return heads.with_masks(pyramid, found) if masks else found
-
-
-def _as_sample(record: dict[str, Any]) -> Sample:
-    image = record["image"].permute(1, 2, 0).cpu().numpy()
-    if "instances" not in record:
-        return Sample(image)
-    objects = record["instances"].to("cpu")
-    masks = objects.gt_masks if objects.has("gt_masks") else None
-    if isinstance(masks, PolygonMasks):
-        edges = [polygon_edges(polygons) for polygons in masks.polygons]
-    else:
-        edges = [] if masks is None else [bitmap_edges(mask) for mask in masks.tensor.numpy()]
-    return Sample(image, objects.gt_boxes.tensor.numpy(), objects.gt_classes.numpy(), edges)

@@ -21,9 +21,10 @@ from longtail.errors import UserError
 from longtail.modeling.losses import ClassificationLoss, Labels, build_classification_loss
 from longtail.modeling.losses.boxes import BoxLoss
 from longtail.modeling.losses.classification import counts
-from longtail.modeling.rcnn.selection import Detections, Selection
+from longtail.modeling.rcnn.selection import Selection
 from longtail.modeling.sharing import SharedLinear, Sharing, unit
 from longtail.structures.classes import Category, Classes
+from longtail.structures.detections import Detections
 
 
 class BoxTargets(NamedTuple):
@@ -31,8 +32,8 @@ class BoxTargets(NamedTuple):
     objects: Tensor  # [B, M, 4], the objects of the first M regions; the rest are background
     labels: Tensor  # [B, N]; C stands for background
     valid: Tensor  # [B, N]
-    is_mosaic: Tensor  # [B]
-    is_rough: Tensor | None = None  # [B], whose boxes are too rough to regress to
+    is_pseudo: Tensor  # [B], as in `Batch`
+    localizes: Tensor  # [B]
 
 
 def classes_or_count(cfg: CfgNode, classes: Classes | None) -> Classes:
@@ -134,10 +135,17 @@ class BoxPredictor(nn.Module):
 
     def move(self, x: Tensor, boxes: Tensor, classes: Tensor, sizes: Tensor) -> Tensor:
         """`boxes` [B, N, 4] as their classes' regressors would have them, within their images."""
-        moved = self.transform.apply_deltas(
-            self.deltas(x, classes).flatten(0, 1), boxes.flatten(0, 1)
-        )
-        return ops.clip_boxes(moved.view_as(boxes), sizes)
+        return self._moved(self.deltas(x, classes), boxes, sizes)
+
+    def move_for_every_class(self, x: Tensor, boxes: Tensor, sizes: Tensor) -> Tensor:
+        """The same as [B, N, C, 4]."""
+        with _full_precision(x):
+            deltas = self.bbox_pred.for_every_class(x.float())
+        return self._moved(deltas, boxes, sizes).unflatten(1, (x.shape[1], -1))
+
+    def _moved(self, deltas: Tensor, boxes: Tensor, sizes: Tensor) -> Tensor:
+        moved = self.transform.apply_deltas(deltas.flatten(0, 1), boxes.flatten(0, 1))
+        return ops.clip_boxes(moved.view(len(boxes), -1, 4), sizes)
 
     def scores(self, x: Tensor) -> Tensor:
         """[B, N, C], calibrated by NorCal (Pan et al., 2021) if it is on."""
@@ -152,22 +160,19 @@ class BoxPredictor(nn.Module):
         return scores
 
     def batch_losses(self, x: Tensor, targets: BoxTargets) -> dict[str, Tensor]:
-        boxes, objects, classes, valid, is_mosaic, is_rough = targets
+        boxes, objects, classes, valid, is_pseudo, localizes = targets
         logits = self.cls_score(x.flatten(0, 1)).float()
         if self.left_out is not None:
             logits = logits.masked_fill(self.left_out, -1e4)
-        labels = Labels(classes.flatten(), valid.flatten(), (valid & ~is_mosaic[:, None]).flatten())
+        labels = Labels(classes.flatten(), valid.flatten(), (valid & ~is_pseudo[:, None]).flatten())
         classification = self.classification(logits, labels)
 
         x, boxes, classes = (part[:, : objects.shape[1]] for part in (x, boxes, classes))
-        positive = classes < self.num_classes
-        if is_rough is not None:
-            positive = positive & ~is_rough[:, None]
+        positive = (classes < self.num_classes) & localizes[:, None]
         deltas = self.deltas(x, classes * positive)
         # Dividing by all regions gives each object the same weight, however many there are.
-        location = self.box_loss(deltas, boxes, objects, classes, positive) / valid.sum().clamp(
-            min=1
-        )
+        count = valid.sum().clamp(min=1)
+        location = self.box_loss(deltas, boxes, objects, classes, positive) / count
         return {"loss_cls": classification, "loss_box_reg": location * self.box_loss_weight}
 
     def detect(
@@ -182,6 +187,8 @@ class BoxPredictor(nn.Module):
             )
             return self.move(features, starts, classes, sizes[images])
 
+        if floors is None and ops.chosen_kernels():
+            return self.selection.best_of_all(scores, self.move_for_every_class(x, boxes, sizes))
         if floors is None:
             return self.selection.best(scores, partial(decode, slice(None)))
         decoders = [partial(decode, slice(image, image + 1)) for image in range(len(x))]
@@ -198,10 +205,9 @@ class BoxPredictor(nn.Module):
             [p.get("gt_boxes" if p.has("gt_boxes") else "proposal_boxes").tensor for p in proposals]
         )[None]
         labels = torch.cat([p.gt_classes for p in proposals])[None]
-        is_mosaic = labels.new_zeros(1, dtype=torch.bool)
-        return self.batch_losses(
-            x[None], BoxTargets(boxes, objects, labels, labels >= 0, is_mosaic)
-        )
+        is_pseudo = labels.new_zeros(1, dtype=torch.bool)
+        targets = BoxTargets(boxes, objects, labels, labels >= 0, is_pseudo, ~is_pseudo)
+        return self.batch_losses(x[None], targets)
 
     def inference(
         self, x: Tensor, proposals: Sequence[Instances]

@@ -15,11 +15,11 @@ from longtail import ops
 from longtail.modeling.rcnn.mask_head import MaskHead
 from longtail.modeling.rcnn.predictor import BoxPredictor, BoxTargets
 from longtail.modeling.rcnn.rpn import Proposals
-from longtail.modeling.rcnn.selection import Detections
 from longtail.structures.batch import Batch
 from longtail.structures.classes import Classes
+from longtail.structures.detections import Detections
 
-_MASKS_AT_ONCE = {"cpu": 128, "cuda": 4096}  # a CPU is fastest within its caches
+_MASKS_AT_ONCE, _MASKS_AT_ONCE_ON_CPU = 4096, 128  # a CPU is fastest within its caches
 
 
 class MaskTargets(NamedTuple):
@@ -116,7 +116,8 @@ class BatchedROIHeads(nn.Module):
         labels = torch.where(positive, batch.classes.gather(1, matched), self.num_classes)
         matched = matched[:, : self.most_positive]
         objects = ops.take(batch.boxes, matched)
-        return BoxTargets(ops.take(boxes, index), objects, labels, valid, batch.is_mosaic), matched
+        rois = ops.take(boxes, index)
+        return BoxTargets(rois, objects, labels, valid, batch.is_pseudo, batch.localizes), matched
 
     @torch.no_grad()
     def mask_targets(self, targets: BoxTargets, matched: Tensor, batch: Batch) -> MaskTargets:
@@ -124,6 +125,7 @@ class BatchedROIHeads(nn.Module):
         boxes, labels = (part[:, : matched.shape[1]] for part in (targets.boxes, targets.labels))
         spans = ops.take(batch.outlines.spans, matched)
         valid = (labels < self.num_classes) & (spans[..., 1] > spans[..., 0])
+        valid &= batch.localizes[:, None]
         regions = self.mask_pooler.regions(boxes, valid)
         spans = regions.pick(spans * valid[..., None])
         masks = ops.rasterize(batch.outlines, spans, regions.boxes, 2 * regions.size)
@@ -167,7 +169,7 @@ class BatchedROIHeads(nn.Module):
             return found
         regions = self.mask_pooler.regions(found.boxes, found.valid)
         classes, masks = regions.pick(found.classes), []
-        most = _MASKS_AT_ONCE[classes.device.type]
+        most = _MASKS_AT_ONCE_ON_CPU if classes.is_cpu else _MASKS_AT_ONCE
         for part in (slice(start, start + most) for start in range(0, max(len(classes), 1), most)):
             (pooled,) = ops.read_pyramid(pyramid, [regions.only(part)])
             masks.append(self.mask_head(pooled, classes[part]).sigmoid())

@@ -10,38 +10,17 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from longtail import ops
+from longtail.structures.detections import Detections
 
 _CANDIDATES_AT_ONCE = 1024
 _UNCAPPED_AT_ONCE = 2**16
 
 Decoder = Callable[[Tensor, Tensor], Tensor]
 """The boxes [rows, n, 4] of some regions [rows, n], for their classes [rows, n] or [rows, 1]."""
-
-
-class Detections(NamedTuple):
-    boxes: Tensor  # [B, K, 4]
-    scores: Tensor  # [B, K]
-    classes: Tensor  # [B, K]
-    proposal: Tensor  # [B, K], the region that each came from
-    valid: Tensor  # [B, K]
-    masks: Tensor | None = None  # [B, K, M, M], probabilities within the box
-
-    def instances(self, image: int, size: tuple[int, int]) -> Instances:
-        keep = self.valid[image]
-        found = Instances(
-            size,
-            pred_boxes=Boxes(self.boxes[image, keep]),
-            scores=self.scores[image, keep],
-            pred_classes=self.classes[image, keep],
-        )
-        if self.masks is not None:
-            found.pred_masks = self.masks[image, keep, None]
-        return found
 
 
 class Selection(NamedTuple):
@@ -68,6 +47,20 @@ class Selection(NamedTuple):
             kept += [field.gather(1, order) for field in (score, classes, regions, valid)]
             if not ((valid.sum(1) < self.cap) & passes[:, -1]).any():
                 return Detections(*kept)
+
+    def best_of_all(self, scores: Tensor, boxes: Tensor) -> Detections:
+        """The same from `boxes` [B, N, C, 4]. It does more work, and never waits for the device."""
+        images, rois, _ = scores.shape
+        scores, order = scores.nan_to_num(-1).transpose(1, 2).sort(descending=True, stable=True)
+        boxes = boxes.transpose(1, 2).take_along_dim(order[..., None], 2)
+        valid = ((scores > self.score_threshold) & boxes.isfinite().all(-1)).flatten(0, 1)
+        labels = torch.zeros_like(valid, dtype=torch.long)  # each row is one class already
+        keep = ops.nms(boxes.flatten(0, 1), valid, labels, self.nms_threshold)
+        scores = torch.where(keep.view(images, -1), scores.flatten(1), -1)
+        scores, index = scores.topk(min(self.cap, scores.shape[1]))
+        proposal = order.flatten(1).gather(1, index)
+        boxes = ops.take(boxes.flatten(1, 2), index)
+        return Detections(boxes, scores, index // rois, proposal, scores >= 0)
 
     def all_above(self, scores: Tensor, floors: Tensor, decoders: Sequence[Decoder]) -> Detections:
         """All that reach their image's and class's floor [B, C], with no cap, class by class."""

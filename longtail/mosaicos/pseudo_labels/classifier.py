@@ -1,4 +1,4 @@
-"""The image classifier that LORE asks, trained on the object-centric pictures themselves."""
+"""The image classifier that LORE asks, trained on the object-centric images themselves."""
 
 import math
 import os
@@ -18,6 +18,7 @@ from longtail.checkpoint.weight_files import IMAGENET_MEAN, IMAGENET_STD, read_f
 from longtail.console import Progress
 from longtail.data.images import BrokenImage, ImageFile, resize
 from longtail.data.loader import load_ahead
+from longtail.distributed import GradientBuffer, summed_over_processes
 from longtail.errors import UserError
 from longtail.files import atomic_write
 from longtail.modeling.backbones.timm import timm_model
@@ -25,7 +26,7 @@ from longtail.mosaicos.object_centric import ObjectCentric
 
 
 class ImageClassifier(nn.Module):
-    """Logits from BGR pictures [P, side, side, 3] of bytes."""
+    """Logits from BGR images [P, side, side, 3] of bytes."""
 
     mean: Tensor
     std: Tensor
@@ -51,28 +52,32 @@ class ImageClassifier(nn.Module):
     def device(self) -> torch.device:
         return self.mean.device
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        normalized = (pictures.flip(3) - self.mean) / self.std
+    def forward(self, images: Tensor) -> Tensor:
+        normalized = (images.flip(3) - self.mean) / self.std
         with autocast(self.device, self.precision):
             return self.network(normalized.permute(0, 3, 1, 2)).float()
 
 
 @dataclass(frozen=True)
 class _Crops:
-    """Batches of random crops, by step. Broken pictures are left out; labelling names them."""
+    """Batches of random crops, by step. Broken images are left out; labelling names them."""
 
-    pictures: ObjectCentric
+    images: ObjectCentric
     side: int
     batch_size: int
     steps_an_epoch: int
+    rank: int
+    shares: int
 
     def __call__(self, step: int) -> tuple[Tensor, Tensor]:
         epoch, position = divmod(step, self.steps_an_epoch)
-        order = np.random.default_rng([0, epoch]).permutation(len(self.pictures))
-        rng, crops, labels = np.random.default_rng([1, step]), [], []
-        for index in order[position * self.batch_size :][: self.batch_size]:
+        order = np.random.default_rng([0, epoch]).permutation(len(self.images))
+        rng, crops, labels = np.random.default_rng([1, step, self.rank]), [], []
+        for index in order[position * self.batch_size :][: self.batch_size][
+            self.rank :: self.shares
+        ]:
             try:
-                pixels = ImageFile.open(os.fsdecode(self.pictures.paths[index])).pixels()
+                pixels = ImageFile.open(os.fsdecode(self.images.paths[index])).pixels()
             except BrokenImage:
                 continue
             share = np.sqrt(rng.uniform(0.25, 1)) * rng.uniform(0.75, 1, 2)
@@ -84,31 +89,32 @@ class _Crops:
             crops.append(
                 resize(pixels[y : y + size[0], x : x + size[1]], (self.side, self.side))[:, ::flip]
             )
-            labels.append(self.pictures.labels[index])
+            labels.append(self.images.labels[index])
         return torch.from_numpy(np.array(crops)), torch.tensor(labels)
 
 
 def train_classifier(
-    cfg: CfgNode, pictures: ObjectCentric, num_classes: int, device: torch.device, path: Path
+    cfg: CfgNode, images: ObjectCentric, num_classes: int, device: torch.device, path: Path
 ) -> ImageClassifier:
-    """The first process trains it, saving to `path` as it goes, and the others load that."""
+    """All processes train it. The first saves it to `path` as it goes, and all load that."""
     settings = cfg.PSEUDO_LABELS.LORE.CLASSIFIER
     torch.manual_seed(0)
     model = ImageClassifier(settings, num_classes, choose_precision(cfg, device))
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if comm.is_main_process():
-        _train(model, settings, pictures, cfg.DATALOADER.NUM_WORKERS, path)
+    _train(model, settings, images, cfg.DATALOADER.NUM_WORKERS, path)
     comm.synchronize()
     model.load_state_dict(read_file(path)["model"])
     return model.eval()
 
 
 def _train(
-    model: ImageClassifier, settings: CfgNode, pictures: ObjectCentric, workers: int, path: Path
+    model: ImageClassifier, settings: CfgNode, images: ObjectCentric, workers: int, path: Path
 ) -> None:
     """ImageNet's usual recipe: SGD, at a rate that falls tenfold after each third."""
-    size = min(settings.IMS_PER_BATCH, len(pictures))
-    crops = _Crops(pictures, model.side, size, len(pictures) // size)
+    size = min(settings.IMS_PER_BATCH, len(images))
+    world = comm.get_world_size()
+    shares = max(min(world, size // 2), 1)  # batch norm needs two images in each
+    crops = _Crops(images, model.side, size, len(images) // size, comm.get_rank() % shares, shares)
     length, first = settings.EPOCHS * crops.steps_an_epoch, 0
     optimizer = torch.optim.SGD(model.parameters(), settings.BASE_LR, 0.9, weight_decay=1e-4)
     scaler = torch.amp.GradScaler(enabled=model.precision == torch.float16)
@@ -117,22 +123,26 @@ def _train(
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         first = saved["step"]
+    comm.synchronize()  # all have read the same file
+    gradients = GradientBuffer(model.parameters())
 
     steps, progress = range(first, length), Progress("Training LORE's classifier", length - first)
     with closing(load_ahead(crops, steps, workers, model.device)) as loader:
-        for step, (images, labels) in zip(steps, loader, strict=True):
+        for step, (pixels, labels) in zip(steps, loader, strict=True):
             optimizer.param_groups[0]["lr"] = settings.BASE_LR * 0.1 ** (3 * step // length)
-            loss = F.cross_entropy(model(images.to(model.device)), labels.to(model.device))
-            optimizer.zero_grad()
-            scaler.scale(loss).backward()
+            loss = F.cross_entropy(model(pixels.to(model.device)), labels.to(model.device))
+            gradients.zero()
+            scaler.scale(loss / world).backward()
+            gradients.sum_over_processes()
             scaler.step(optimizer)
             scaler.update()
             progress.advance()
             if (step + 1) % 500 == 0 or step + 1 == length:
-                if not math.isfinite(loss.item()):
+                if not math.isfinite(summed_over_processes(loss.detach()).item()):
                     raise UserError(
                         "LORE's classifier diverged. Lower PSEUDO_LABELS.LORE.CLASSIFIER.BASE_LR."
                     )
                 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                with atomic_write(path) as file:
-                    torch.save(state | {"step": step + 1}, file)
+                if comm.is_main_process():
+                    with atomic_write(path) as file:
+                        torch.save(state | {"step": step + 1}, file)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longtail.ops.mask_targets import Outlines
+from longtail.ops.mask_targets import Outlines, mask_scales
 
 
 @triton.jit
@@ -51,11 +51,10 @@ def _rasterize(
     tl.store(out, mask | inside, (row < SIZE) & (column < SIZE))
 
 
-def rasterize(
-    outlines: Outlines, spans: Tensor, boxes: Tensor, scales: Tensor, size: int
-) -> Tensor:
+def rasterize(outlines: Outlines, spans: Tensor, boxes: Tensor, size: int) -> Tensor:
     masks = boxes.new_empty(len(boxes), size, size, dtype=torch.bool)
     if len(boxes):
+        scales = mask_scales(boxes, size)
         inputs = (part.contiguous() for part in (outlines.edges, spans, boxes, scales))
         block = triton.next_power_of_2(size)
         _rasterize[(len(boxes),)](*inputs, masks, size, block, enable_fp_fusion=False)

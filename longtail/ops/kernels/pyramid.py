@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from longtail.ops.dispatch import capability
 from longtail.ops.pyramid import Pyramid, Regions
 
 _BINS = tl.constexpr(64)  # output bins of one program, in whole rows
@@ -97,6 +98,11 @@ def _roi_align(
         tl.store(bins, total.to(pooled.dtype.element_ty), is_bin)
 
 
+def _max_block(pooled: Tensor) -> int:
+    """The channels of one program. GPUs before Ampere have only 64 KiB of shared memory."""
+    return 512 // pooled.element_size() if capability(pooled.device) >= (8, 0) else 128
+
+
 class _Read:
     """One set of regions, located in the flat pyramid."""
 
@@ -107,7 +113,7 @@ class _Read:
     def run(self, features: Tensor, pooled: Tensor, backward: bool) -> Tensor:
         """`features` are [pixels, C], and `pooled` is [R, size, size, C]."""
         channels = features.shape[1]
-        block = min(max(triton.next_power_of_2(channels), 16), 512 // pooled.element_size())
+        block = min(max(triton.next_power_of_2(channels), 16), _max_block(pooled))
         rows = _BINS.value // self.size
         grid = (len(pooled), triton.cdiv(self.size, rows), triton.cdiv(channels, block))
         if len(pooled):

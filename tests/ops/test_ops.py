@@ -9,7 +9,7 @@ from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Boxes, PolygonMasks, pairwise_iou
-from helpers import random_polygon
+from helpers import random_boxes, random_polygon, random_pyramid
 from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
@@ -21,12 +21,6 @@ from longtail.ops.outlines import bitmap_edges, polygon_edges
 from longtail.ops.pyramid import _with_torchvision
 
 seeds = st.integers(0, 2**31)
-
-
-def random_boxes(*shape, extent=100.0, whole=False):
-    corner = torch.rand(*shape, 2) * extent * 0.6
-    boxes = torch.cat([corner, corner + 1 + torch.rand(*shape, 2) * extent * 0.4], -1)
-    return (boxes / 8).round() * 8 if whole else boxes  # whole numbers give ties and empty boxes
 
 
 @given(seeds, st.lists(st.integers(0, 9), min_size=1, max_size=3), st.booleans())
@@ -81,12 +75,6 @@ def test_encode_boxes_equals_detectron2s(seed):
     source, target, weights = random_boxes(20), random_boxes(20), (10.0, 9.0, 5.0, 4.0)
     expected = Box2BoxTransform(weights).get_deltas(source, target)
     torch.testing.assert_close(ops.encode_boxes(source, target, weights), expected)
-
-
-def random_pyramid(batch=2, channels=4, side=512):
-    maps = [torch.randn(batch, channels, side // s, side // s + 1) for s in (4, 8, 16, 32)]
-    grids = tuple(tuple(level.shape[2:]) for level in maps)
-    return maps, ops.Pyramid(ops.Pyramid.flatten(maps), grids, 2)
 
 
 @pytest.mark.parametrize("form", [ops.read_pyramid, _with_torchvision])

@@ -1,5 +1,6 @@
 """Each Triton form against its plain form: under the interpreter, or on a GPU if there is one."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -7,8 +8,15 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, enliven, random_polygon, random_record, tiny_config
-from test_ops import random_boxes, random_pyramid
+from helpers import (
+    ROOT,
+    enliven,
+    random_boxes,
+    random_polygon,
+    random_pyramid,
+    random_record,
+    tiny_config,
+)
 
 from longtail import ops
 from longtail.modeling import LongTailRCNN
@@ -122,10 +130,14 @@ def test_the_whole_model():
     torch.testing.assert_close(ours.pred_boxes.tensor, plain.pred_boxes.tensor, atol=0.01, rtol=0)
 
 
-def test_every_launch_of_a_step_compiles_for_ampere_and_hopper():
+def test_every_launch_fits_the_shared_memory_of_turing_ampere_and_hopper():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    script = ROOT / "tests" / "compile_kernels.py"
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    script = ROOT / "tests" / "ops" / "compile_kernels.py"
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    launches = [line.split() for line in done.stdout.splitlines()]
+    limits = {"sm_75": 64 * 1024, "sm_80": 163 * 1024, "sm_86": 99 * 1024, "sm_90": 227 * 1024}
     names = ("_match", "_nms", "_rasterize", "_roi_align")
-    assert set(done.stdout.splitlines()) == {f"{n} sm_{sm}" for n in names for sm in (80, 90)}
+    assert {(name, sm) for name, sm, _ in launches} == set(itertools.product(names, limits))
+    assert [launch for launch in launches if int(launch[2]) > limits[launch[1]]] == []

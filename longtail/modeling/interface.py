@@ -1,0 +1,45 @@
+"""All that training and inference know of a model."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from longtail.structures.batch import Batch
+from longtail.structures.detections import Detections
+
+Losses = dict[str, Tensor]
+
+
+class DetectionModel(nn.Module, ABC):
+    has_fast_path = False
+    """Whether its shapes are fixed and it reads nothing back, so that it can be captured."""
+    progress: Tensor
+    """The share of the stage that is done, which the trainer sets."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("progress", torch.zeros(()), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.progress.device
+
+    @property
+    @abstractmethod
+    def size_divisibility(self) -> int:
+        """What the height and width of a batch must be multiples of."""
+
+    @abstractmethod
+    def losses(self, batch: Batch) -> Losses:
+        """Scalars whose sum is minimised."""
+
+    @abstractmethod
+    def detect(
+        self, batch: Batch, floors: Tensor | None = None, masks: bool = True, min_score: float = 0
+    ) -> Detections:
+        """`floors` [B, classes] are score thresholds that replace the maximum of detections."""
+
+    def take_metrics(self) -> dict[str, float]:
+        """What to log besides the losses, since the last call. All processes call it together."""
+        return {}
