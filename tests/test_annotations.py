@@ -146,8 +146,8 @@ def test_real_crowds_stay_crowds_and_repairs_are_counted(tmp_path):
         (each("annotations", image_id=9), 'id 9, which is not in "images"'),
         (each("annotations", category_id=9), 'id 9, which is not in "categories"'),
         (each("annotations", bbox=[1, 2, 3]), r"annotations\[0\], of image 2: its bbox"),
-        (each("annotations", bbox=["nan", 2, 3, 4]), "not finite"),
-        (without("annotations", "bbox", "segmentation"), "neither a bbox nor"),
+        (each("annotations", bbox=["nan", 2, 3, 4], segmentation=[]), "finite bbox"),
+        (without("annotations", "bbox", "segmentation"), "none of its annotations has"),
         (each("annotations", segmentation="blob"), "bad segmentation"),
         (each("annotations", segmentation={"size": [5, 5], "counts": [25]}), "its mask is 5×5"),
         (each("annotations", segmentation={"size": [20, 30], "counts": [7]}), "do not add up"),
@@ -163,9 +163,7 @@ def test_what_is_ambiguous_or_too_large_is_named(change, message, tmp_path):
         load(tmp_path, change)
 
 
-@pytest.mark.parametrize(
-    "content", [b"", b'{"images": [', json.dumps(CLEAN).encode("utf-16"), b"[" * 10**5]
-)
+@pytest.mark.parametrize("content", [b"", b'{"images": [', b"\xff\xd8\xff", b"[" * 10**5])
 def test_a_file_that_is_not_json_is_named(content, tmp_path):
     (tmp_path / "bad.json").write_bytes(content)
     with pytest.raises(UserError, match=r"bad\.json"):
@@ -173,8 +171,9 @@ def test_a_file_that_is_not_json_is_named(content, tmp_path):
 
 
 def test_the_place_of_a_fault_is_shown(tmp_path):
-    with pytest.raises(UserError, match=r"near .*area.: NaN"):
-        load(tmp_path, each("annotations", area=float("nan")))
+    (tmp_path / "bad.json").write_text('{"images": [],\n "area": None}')
+    with pytest.raises(UserError, match=r"line 2, near .*area.: None"):
+        load_store(tmp_path / "bad.json")
 
 
 anything = st.recursive(
@@ -202,7 +201,7 @@ def test_any_value_in_any_field_is_read_or_refused_by_name(tmp_path_factory, edi
     except UserError as error:
         assert "export.json" in str(error)
     else:
-        assert len(store.boxes) == 3 and np.isfinite(store.boxes).all()
+        assert len(store.boxes) in (2, 3) and np.isfinite(store.boxes).all()
 
 
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 2), st.floats(1, 9)), max_size=12))

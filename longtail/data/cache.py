@@ -7,26 +7,28 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from longtail.data.formats.coco import build_store
-from longtail.data.records import AnnotationFile, read_json, without_gc
+from longtail.data.building import build_store
+from longtail.data.formats.coco import read_coco
+from longtail.data.records import without_gc
 from longtail.data.store import Store
 from longtail.errors import UserError
 from longtail.files import cache_folder
 
-_LAYOUT_VERSION = 1  # raise it when the store or the reader's repairs change
+_LAYOUT_VERSION = 2  # raise it when the store or the reader's repairs change
 _WORTH_CACHING = 2**20  # bytes
 
 logger = logging.getLogger(__name__)
 
 
-def load_store(path: Path) -> Store:
+def load_store(path: str | Path) -> Store:
     """The file's annotations, mapped from the cache if this very file was read before."""
+    path = Path(path).expanduser()
     if not path.is_file():
         raise UserError(f"The annotation file {path} does not exist.")
     stat = path.stat()
     if stat.st_size < _WORTH_CACHING:
         return _parse(path)
-    home = cache_folder() / "annotations" / _digest(path.resolve())
+    home = cache_folder() / "annotations" / _digest(str(path.resolve()))
     folder = home / _digest(_LAYOUT_VERSION, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     if (cached := _open_if_whole(folder)) is not None:
         return cached
@@ -49,8 +51,7 @@ def load_store(path: Path) -> Store:
 
 @without_gc()
 def _parse(path: Path) -> Store:
-    file = read_json(path, AnnotationFile, "an LVIS- or COCO-format annotation file")
-    return build_store(file, str(path))
+    return build_store(read_coco(path), str(path))
 
 
 def _open_if_whole(folder: Path) -> Store | None:

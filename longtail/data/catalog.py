@@ -9,8 +9,8 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 from pycocotools import mask as coco_mask
 
+from longtail.data.building import build_store
 from longtail.data.cache import load_store
-from longtail.data.formats.coco import build_store
 from longtail.data.records import Annotation, AnnotationFile, Image, as_raw
 from longtail.data.store import Store
 from longtail.errors import UserError, suggestion

@@ -8,8 +8,9 @@ import numpy as np
 
 from longtail.console import Progress, table
 from longtail.data.cache import load_store
-from longtail.data.datasets import count_classes, find_images, inspect_images
-from longtail.data.images import BrokenImage
+from longtail.data.datasets import count_classes, inspect_images, with_images
+from longtail.data.image_names import find_images
+from longtail.data.images import BrokenImage, ImageFile
 from longtail.data.store import Store
 from longtail.errors import UserError, some
 from longtail.mosaicos.object_centric import find_object_centric
@@ -63,7 +64,9 @@ class Findings:
         )
 
 
-def check(annotations: Path, images: Path | None, object_centric: Sequence[str]) -> Findings:
+def check(
+    annotations: Path, images: Path | None = None, object_centric: Sequence[str] = ()
+) -> Findings:
     """With no `images`, the pictures are checked only if some lie beside the annotations."""
     try:
         store = load_store(annotations)
@@ -82,7 +85,9 @@ def check(annotations: Path, images: Path | None, object_centric: Sequence[str])
     )
     if not classes.num_images:
         findings.faults.append(f"{annotations} has no objects.")
-    _check_images(store, images or annotations.parent, images is not None, findings)
+    _check_images(
+        str(annotations), store, images or annotations.parent, images is not None, findings
+    )
     if object_centric:
         try:
             pictures = find_object_centric(object_centric, store.categories)
@@ -97,26 +102,39 @@ def check(annotations: Path, images: Path | None, object_centric: Sequence[str])
     return findings
 
 
-def _check_images(store: Store, root: Path, is_given: bool, findings: Findings) -> None:
+def _check_images(name: str, store: Store, root: Path, is_given: bool, findings: Findings) -> None:
     paths, missing = find_images(store, root)
     if not is_given and len(missing) == len(store):
-        findings.notes.append("The pictures were not checked: --images says where they are.")
+        findings.notes.append("The images were not checked: --images says where they are.")
     elif missing:
-        findings.faults.append(f"{len(missing):,} pictures are not in {root}: {some(missing)}.")
-    else:
-        _decode_all(paths, store.sizes, findings)
+        findings.faults.append(f"{len(missing):,} images are not in {root}: {some(missing)}.")
+    elif _decode_all(paths, store.sizes, findings):
+        try:
+            findings.repaired = with_images(name, store, paths).store.repairs
+        except UserError as error:
+            findings.faults.append(str(error))
 
 
-def _decode_all(paths: np.ndarray, sizes: np.ndarray | None, findings: Findings) -> None:
-    progress, undecided = Progress("Checking pictures", len(paths)), []
-    for result in inspect_images(paths, sizes):
+def _decode_all(paths: np.ndarray, sizes: np.ndarray | None, findings: Findings) -> bool:
+    """Returns whether every image is usable."""
+    progress, broken, undecided = Progress("Checking images", len(paths)), [], []
+    for image, result in enumerate(inspect_images(paths, sizes)):
         progress.advance()
         if isinstance(result, BrokenImage):
-            findings.faults.append(str(result))
-        elif sizes is not None and result.orientation in (2, 3, 4):
+            broken.append(str(result))
+        elif sizes is not None and _size_cannot_confirm(result, is_stated=sizes[image, 0] > 0):
             undecided.append(result.path)
+    findings.faults += broken
     if undecided:
         findings.notes.append(
-            "These will be mirrored or given a half turn, as their EXIF data says. If they were "
-            f"labelled unturned, their boxes will be wrong: {some(undecided)}."
+            "These images will be rotated or mirrored as their EXIF data says. If they were "
+            f"labelled without that, their boxes will be wrong: {some(undecided)}."
         )
+    return not broken
+
+
+def _size_cannot_confirm(image: ImageFile, is_stated: bool) -> bool:
+    """Whether EXIF data moves the pixels, and no stated size shows that the labels moved too."""
+    if image.orientation in (5, 6, 7, 8):
+        return not is_stated or image.size[0] == image.size[1]
+    return image.orientation in (2, 3, 4)

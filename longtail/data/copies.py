@@ -13,13 +13,23 @@ from longtail.data.images import BrokenImage, ImageFile
 
 # Roboflow names each augmented copy ORIGINAL.rf.HASH.jpg.
 _ROBOFLOW_NAME = re.compile(rb"([^/]+)\.rf\.[0-9a-zA-Z]+\.\w+$")
-_THUMBNAIL = (16, 16)
-_MAX_DIFFERENCE = 8  # between the thumbnails of two copies, in any pixel, out of 255
+_SIDE = 32  # of the thumbnails that are compared
+_MAX_DIFFERENCE, _MAX_MEAN_DIFFERENCE = 24, 3  # between two copies' thumbnails, out of 255
+_MAX_CANDIDATES = 8  # for each image, so that a fixed camera's frames are not all compared
+_MAX_DECODED_IMAGES, _MAX_DECODED_BYTES = 20_000, 2**31
 
 
 def shared_images(train_paths: np.ndarray, test_paths: np.ndarray) -> np.ndarray:
-    """Whether each test image is a training image, or a copy of one."""
-    groups = copy_groups(np.concatenate([train_paths, test_paths]))
+    """Whether each test image is a training image, or a copy of one.
+
+    Pixels are compared only if the images are few enough to decode in a moment.
+    """
+    paths = np.concatenate([train_paths, test_paths])
+    is_small = (
+        len(paths) <= _MAX_DECODED_IMAGES
+        and sum(map(os.path.getsize, paths.tolist())) <= _MAX_DECODED_BYTES
+    )
+    groups = copy_groups(paths, compare_pixels=is_small)
     return np.isin(groups[len(train_paths) :], groups[: len(train_paths)])
 
 
@@ -72,24 +82,29 @@ def _same_original(files: list[bytes]) -> list[list[int]]:
 
 def _same_pixels(files: list[bytes]) -> Iterator[list[int]]:
     with ThreadPoolExecutor() as pool:
-        thumbnails = np.array(list(pool.map(_thumbnail, files)), np.int16)
-    # Only images of about the same brightness are compared, and their quadrants before the rest.
-    quadrants = thumbnails.reshape(len(files), 2, 8, 2, 8, 3).mean((2, 4)).reshape(len(files), -1)
+        decoded = list(pool.map(_thumbnail, files))
+    usable = np.flatnonzero([thumbnail is not None for thumbnail in decoded])
+    thumbnails = np.array([decoded[row] for row in usable], np.uint8)
+    # The candidates have the same brightness, and the nearest colours in each quadrant.
+    quadrants = thumbnails.reshape(-1, 2, _SIDE // 2, 2, _SIDE // 2, 3).mean((2, 4)).reshape(-1, 12)
     order = np.argsort(quadrants.mean(1), kind="stable")
-    quadrants = quadrants[order]
-    ends = np.searchsorted(quadrants.mean(1), quadrants.mean(1) + 2)
+    quadrants = quadrants[order].astype(np.float32)
+    ends = np.searchsorted(quadrants.mean(1), quadrants.mean(1) + _MAX_MEAN_DIFFERENCE / 2)
     for first, end in enumerate(ends.tolist()):
-        is_near = np.abs(quadrants[first:end] - quadrants[first]).max(1) <= _MAX_DIFFERENCE / 2
-        rows = order[first:end][is_near]
-        differences = np.abs(thumbnails[rows] - thumbnails[order[first]]).max((1, 2, 3))
-        yield rows[differences <= _MAX_DIFFERENCE].tolist()
+        distances = np.abs(quadrants[first:end] - quadrants[first]).max(1)
+        near = np.flatnonzero(distances <= _MAX_MEAN_DIFFERENCE)
+        rows = order[first + near[np.argsort(distances[near], kind="stable")[:_MAX_CANDIDATES]]]
+        gaps = np.abs(thumbnails[rows].astype(np.int16) - thumbnails[order[first]])
+        is_copy = gaps.max((1, 2, 3)) <= _MAX_DIFFERENCE
+        is_copy &= gaps.mean((1, 2, 3)) <= _MAX_MEAN_DIFFERENCE
+        yield usable[rows[is_copy]].tolist()
 
 
-def _thumbnail(file: bytes) -> np.ndarray:
+def _thumbnail(file: bytes) -> np.ndarray | None:
     try:
-        return ImageFile.open(os.fsdecode(file)).pixels(_THUMBNAIL)
+        return ImageFile.open(os.fsdecode(file)).pixels((_SIDE, _SIDE))
     except BrokenImage:  # training and evaluation report it
-        return np.zeros((*_THUMBNAIL, 3), np.uint8)
+        return None
 
 
 def _connected(count: int, sets: Iterable[list[int]]) -> np.ndarray:

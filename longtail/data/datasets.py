@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from longtail.data.cache import load_store
-from longtail.data.images import BrokenImage, ImageFile, SkippedImages
+from longtail.data.image_names import find_images
+from longtail.data.images import BrokenImage, ImageFile, SkippedImages, image_size
 from longtail.data.selection import distinct_pairs
+from longtail.data.sense import checked_for_sense
 from longtail.data.store import Store
 from longtail.errors import UserError, some
 from longtail.structures.classes import Category, Classes
@@ -65,9 +67,16 @@ def load_dataset(name: str, image_root: str = "") -> Dataset:
             f"{len(missing):,} of the {len(store):,} pictures of {name} are not in {root}: "
             f"{some(missing, 3)}. DATASETS.IMAGE_ROOT says where an annotation file's pictures are."
         )
-    sizes = np.array(store.sizes)
-    for image in np.flatnonzero(sizes[:, 0] == 0):
-        sizes[image] = ImageFile.open(os.fsdecode(paths[image])).size
+    return with_images(name, store, paths)
+
+
+def with_images(name: str, store: Store, paths: np.ndarray) -> Dataset:
+    """Reads the sizes that the annotations leave out, and checks the boxes against them."""
+    sizes, unstated = np.array(store.sizes), np.flatnonzero(store.sizes[:, 0] == 0)
+    for image in unstated:
+        sizes[image] = image_size(os.fsdecode(paths[image]))
+    if len(unstated):
+        store = checked_for_sense(store, sizes, name)
     return Dataset(name, paths, sizes, store)
 
 
@@ -102,40 +111,6 @@ def usable_images(name: str, paths: np.ndarray) -> tuple[ImageFiles, np.ndarray]
             sizes[image] = result.size
     usable = np.flatnonzero(sizes[:, 0])
     return ImageFiles(name, paths[usable], sizes[usable]), usable
-
-
-def find_images(store: Store, root: Path) -> tuple[np.ndarray, list[str]]:
-    """Each image's path, and the names of those that are not there.
-
-    LVIS names its pictures by URL, and exports keep the folders of the machine they were made on.
-    So the name is tried whole, then as in the URL, then without its folders. One rule must serve
-    the whole file: mixing them could pair an image with another folder's picture of that name.
-    """
-    prefix, listings = os.fsencode(root), {}
-
-    def exists(path: bytes) -> bool:
-        folder, _, name = path.rpartition(b"/")
-        if folder not in listings:
-            listings[folder] = set(os.listdir(folder)) if os.path.isdir(folder) else set()
-        return name in listings[folder]
-
-    best: tuple[list[bytes], list[bytes]] | None = None
-    for drop_folders in (False, True):
-        for column in (store.file_names, store.url_names):
-            names = whole = column.tolist()
-            if drop_folders:
-                names = [name.rpartition(b"/")[2] for name in whole]
-            if not any(names) or (drop_folders and len(set(names)) < len(set(whole))):
-                continue
-            paths = [name if name[:1] == b"/" else prefix + b"/" + name for name in names]
-            missing = [name for name, path in zip(names, paths, strict=True) if not exists(path)]
-            if not missing:
-                return np.array(paths), []
-            if best is None or len(missing) < len(best[1]):
-                best = paths, missing
-    if best is None:
-        return store.file_names, ["images with no file_name"] * len(store)
-    return np.array(best[0]), [os.fsdecode(name) for name in best[1]]
 
 
 def all_categories(stores: Sequence[Store]) -> list[Category]:

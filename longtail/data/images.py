@@ -1,4 +1,4 @@
-"""Reading and resizing pictures."""
+"""Reading and resizing images."""
 
 import io
 import logging
@@ -37,20 +37,20 @@ class BrokenImage(UserError):
         self.path, self.reason = path, reason
 
     def __str__(self) -> str:
-        return f"Cannot use the picture {self.path}: {self.reason}."
+        return f"Cannot use the image {self.path}: {self.reason}."
 
 
 class SkippedImages(set[str]):
-    """The paths of broken pictures, each of which the log names once."""
+    """The paths of broken images, each of which the log names once."""
 
     def report(self, reasons: Mapping[str, str]) -> None:
         for path in sorted(reasons.keys() - self):
-            logger.warning(f"Skipping the picture {path}: {reasons[path]}.")
+            logger.warning(f"Skipping the image {path}: {reasons[path]}.")
         self.update(reasons)
 
 
 class ImageFile(NamedTuple):
-    """A picture file whose header has been read, and whose pixels have not."""
+    """An image file whose header has been read, and whose pixels have not."""
 
     path: str
     data: bytes
@@ -61,19 +61,17 @@ class ImageFile(NamedTuple):
 
     @staticmethod
     def open(path: str, stated_size: Size | None = None) -> "ImageFile":
-        """The picture as a viewer shows it, turned by its EXIF orientation.
+        """The image as a viewer shows it, rotated by its EXIF orientation.
 
-        If annotations state a size that only the unturned pixels have, they were drawn on those.
+        If annotations state a size that only the stored pixels have, they were drawn on those.
         """
         with _reading(path):
             data = Path(path).read_bytes()
             header = Image.open(io.BytesIO(data))
-            has_exif = "exif" in header.info  # a TIFF's own tag is applied by both decoders
-            orientation = header.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
+            size, orientation = _displayed_size(header)
         stored = header.height, header.width
         if stored[0] * stored[1] > MAX_PIXELS:
             raise BrokenImage(path, f"it has over {MAX_PIXELS:,} pixels")
-        size = stored[::-1] if orientation in (5, 6, 7, 8) else stored
         if stated_size and stated_size != size:
             if stated_size != stored:
                 sizes = [f"{width}×{height}" for height, width in (size, stated_size)]
@@ -82,11 +80,16 @@ class ImageFile(NamedTuple):
         return ImageFile(path, data, size, header.format in ("JPEG", "MPO"), orientation)
 
     def pixels(self, size: Size | None = None) -> np.ndarray:
-        """Eight-bit BGR, at `size` if given. A JPEG that shrinks a lot is decoded small."""
-        size, flags, decoded = size or self.size, cv2.IMREAD_COLOR, self.size
-        # Whole factors only: a partial block at the edge would shift the picture under its boxes.
+        """Eight-bit BGR, resized to `size` if given."""
+        return resize(self.decode(size), size or self.size)
+
+    def decode(self, min_size: Size | None = None) -> np.ndarray:
+        """Eight-bit BGR. A JPEG much larger than `min_size` is decoded at a reduced size."""
+        flags = cv2.IMREAD_COLOR if self.is_jpeg else cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
+        decoded = self.size
+        # Whole factors only: a partial block at the edge would shift the image under its boxes.
         for factor, reduced in _REDUCTIONS.items():
-            sides = zip(self.size, size, strict=True)
+            sides = zip(self.size, min_size or self.size, strict=True)
             if self.is_jpeg and all(a % factor == 0 and a >= b * factor for a, b in sides):
                 flags, decoded = reduced, (self.size[0] // factor, self.size[1] // factor)
                 break
@@ -97,7 +100,39 @@ class ImageFile(NamedTuple):
             raise BrokenImage(self.path, "it is cut short or damaged")
         if image.shape[:2] != decoded:
             raise BrokenImage(self.path, "decoders disagree on its orientation")
-        return resize(image, size)
+        image = to_eight_bits(image)
+        return image if image.ndim == 3 else cv2.cvtColor(image, cv2.COLOR_GRAY2BGR)
+
+
+def image_size(path: str) -> Size:
+    """The size that a viewer shows. Only the file's header is read."""
+    with _reading(path), Image.open(path) as header:
+        return _displayed_size(header)[0]
+
+
+def _displayed_size(header: Image.Image) -> tuple[Size, int]:
+    """The size once the EXIF orientation is applied, and that orientation."""
+    has_exif = "exif" in header.info  # a TIFF's own tag is applied by both decoders
+    orientation = header.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
+    stored = header.height, header.width
+    return stored[::-1] if orientation in (5, 6, 7, 8) else stored, orientation
+
+
+def to_eight_bits(image: np.ndarray) -> np.ndarray:
+    """Scales deeper pixels to 0–255, and stretches them if they use little of their range.
+
+    Thermal and 12-bit cameras fill a small part of 16 bits, so their high byte is nearly constant.
+    """
+    if image.dtype == np.uint8:
+        return image
+    image = np.nan_to_num(image, posinf=0, neginf=0)
+    low, high = np.percentile(image, [0.05, 99.95])  # a few dead pixels do not set the range
+    if low == high:
+        low, high = float(image.min()), float(image.max())
+    if image.dtype == np.uint16 and (high - low >= 2**14 or low == high):
+        return (image >> 8).astype(np.uint8)
+    stretched = (image.astype(np.float32) - float(low)) * float(255 / (high - low or 1))
+    return np.rint(stretched).clip(0, 255).astype(np.uint8)
 
 
 @contextmanager
@@ -107,7 +142,7 @@ def _reading(path: str) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise BrokenImage(path, f"it has over {MAX_PIXELS:,} pixels") from error
     except (OSError, SyntaxError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or "it is empty, damaged or not a picture"
+        reason = getattr(error, "strerror", None) or "it is empty, damaged or not an image"
         raise BrokenImage(path, reason) from error
 
 

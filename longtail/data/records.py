@@ -1,7 +1,8 @@
-"""The records of an LVIS- or COCO-format file, as leniently as exports write them."""
+"""COCO's records, as loosely as exports write them. Every format is read into these."""
 
+import codecs
 import gc
-import re
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +34,7 @@ class Annotation(Struct, gc=False):
 
     image_id: Id
     category_id: Id
-    bbox: tuple[float, ...] | None = None
+    bbox: tuple[float | None, ...] | None = None
     area: float | None = None
     iscrowd: bool | float | None = None
     segmentation: Raw = NULL
@@ -44,6 +45,10 @@ class AnnotationFile(Struct):
     images: list[Image]
     categories: list[Category]
     annotations: list[Annotation] | None = None
+
+    def reader_repairs(self) -> dict[str, int]:
+        """What the format's reader has already repaired, and how often."""
+        return {}
 
 
 class RunLengths(Struct, gc=False):
@@ -67,18 +72,30 @@ def without_gc() -> Iterator[None]:
 
 
 def read_json(path: Path, kind: type[T], description: str) -> T:
-    """Parses a file. Numbers in quotes are taken for numbers, and a byte-order mark is skipped."""
+    """Parses a file. Numbers in quotes are taken for numbers, and NaN and Infinity for null."""
     try:
-        text = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-        return msgspec.json.decode(text, type=kind, strict=False)
+        text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        try:
+            return msgspec.json.decode(text, type=kind, strict=False)
+        except msgspec.ValidationError:
+            raise
+        except msgspec.DecodeError:
+            return msgspec.json.decode(standard_json(text), type=kind, strict=False)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except msgspec.ValidationError as error:
         raise UserError(f"{path} is not {description}: {error}.") from error
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        at = [int(place) for place in re.findall(r"\(byte (\d+)\)", str(error))]
-        near = "".join(f", near {text[max(n - 24, 0) : n + 16].decode('latin1')!r}" for n in at)
-        raise UserError(f"{path} is not a whole JSON file in UTF-8: {error}{near}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not a whole JSON file in UTF-8: {error}.") from error
+
+
+def standard_json(text: bytes) -> bytes:
+    """`text` with null in place of the NaN and Infinity that Python's `json` writes."""
+    try:
+        return msgspec.json.encode(json.loads(text))
+    except json.JSONDecodeError as error:
+        near = error.doc[max(error.pos - 24, 0) : error.pos + 16]
+        raise ValueError(f"{error.msg} on line {error.lineno}, near {near!r}") from error
 
 
 def as_raw(value: Any) -> Raw:

@@ -1,15 +1,18 @@
 """An object's mask, from the JSON it was saved as."""
 
+import re
+from itertools import chain
 from typing import Any
 
 import hotcoco
 import msgspec
 import numpy as np
 
-from longtail.data.records import RunLengths, Segmentation
+from longtail.data.records import RunLengths, Segmentation, as_raw
 
 MAX_POLYGON_POINTS = 100_000
 _MAX_BYTES = 64 * MAX_POLYGON_POINTS
+_EMPTY = rb'(?:[\s\[\]{}",]|null)*'
 _decode = msgspec.json.Decoder(Segmentation, strict=False).decode
 
 
@@ -29,6 +32,35 @@ def parse_mask(text: Any) -> Segmentation:
     if len(text) > MAX_POLYGON_POINTS and sum(map(len, mask)) > 2 * MAX_POLYGON_POINTS:
         raise ValueError(f"it has over {MAX_POLYGON_POINTS:,} points")
     return [polygon for polygon in mask if len(polygon) >= 6 and len(polygon) % 2 == 0] or None
+
+
+def has_numbers(text: Any) -> bool:
+    """Whether the JSON in the buffer `text` is more than null, "" or empty brackets."""
+    return re.search(rb"[0-9]", text) is not None
+
+
+def respelled_mask(text: Any) -> msgspec.Raw:
+    """COCO's spelling of a mask that a tool wrote in another way, or else `text` itself."""
+    if len(text) > _MAX_BYTES:
+        return text
+    if re.fullmatch(_EMPTY, text):
+        return as_raw(None)
+    mask = msgspec.json.decode(text)
+    if not isinstance(mask, list):
+        return text
+    if len(mask) == 1 and isinstance(mask[0], dict):  # run lengths, as frPyObjects returns them
+        return as_raw(mask[0])
+    if _are_points(mask) or not isinstance(mask[0], list):  # one polygon, not in a list
+        mask = [mask]
+    polygons = [list(chain(*part)) if _are_points(part) else part for part in mask]
+    return as_raw([part for part in polygons if not (isinstance(part, list) and None in part)])
+
+
+def _are_points(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(point, list) and len(point) == 2 and not isinstance(point[0], list)
+        for point in value
+    )
 
 
 def as_rle(mask: list[list[float]] | RunLengths, height: int, width: int) -> Any:

@@ -14,6 +14,14 @@ from longtail.data.segmentation import parse_mask
 from longtail.structures.classes import Category
 
 
+class Aliases(msgspec.Struct):
+    """Ids that the user's file has and the store does not, each with the id that replaced it."""
+
+    images: list[tuple[Id, Id]] = []
+    categories: list[tuple[Id, Id | None]] = []
+    """None for a category that was dropped."""
+
+
 @dataclass(frozen=True)
 class Store:
     """I images in order of id, and N objects in order of image.
@@ -24,7 +32,8 @@ class Store:
 
     categories: list[Category]
     repairs: dict[str, int]
-    """What was mended in reading, and how often."""
+    """What was repaired in reading, and how often."""
+    aliases: Aliases
 
     image_ids: np.ndarray  # [I], the user's own, as JSON
     file_names: np.ndarray  # [I], UTF-8
@@ -83,20 +92,39 @@ class Store:
         start, stop = self.mask_starts[index : index + 2]
         return parse_mask(self.masks[start:stop].data) if stop > start else None
 
+    def only(self, images: np.ndarray) -> "Store":
+        """A store of the images for which `images` [I] is true."""
+        objects = images[self.object_images]
+        columns = {name: getattr(self, name)[images] for name in _IMAGE_COLUMNS}
+        columns |= {name: getattr(self, name)[objects] for name in _OBJECT_COLUMNS}
+        columns["object_starts"] = starts(np.diff(self.object_starts)[images])
+        for name, starts_name, keep in (
+            ("negatives", "negative_starts", images),
+            ("not_exhaustive", "not_exhaustive_starts", images),
+            ("masks", "mask_starts", objects),
+        ):
+            lengths = np.diff(getattr(self, starts_name))
+            columns[name] = getattr(self, name)[np.repeat(keep, lengths)]
+            columns[starts_name] = starts(lengths[keep])
+        return replace(self, folder=None, **columns)
+
     def save(self, folder: Path) -> None:
-        (folder / "meta.json").write_bytes(msgspec.json.encode((self.categories, self.repairs)))
+        meta = self.categories, self.repairs, self.aliases
+        (folder / "meta.json").write_bytes(msgspec.json.encode(meta))
         for name in _COLUMNS:
             np.save(folder / f"{name}.npy", getattr(self, name))
 
     @staticmethod
     def open(folder: Path) -> "Store":
         text = (folder / "meta.json").read_bytes()
-        meta = msgspec.json.decode(text, type=tuple[list[Category], dict[str, int]])
+        meta = msgspec.json.decode(text, type=tuple[list[Category], dict[str, int], Aliases])
         columns = {name: np.asarray(np.load(folder / f"{name}.npy", "r")) for name in _COLUMNS}
         return replace(Store(*meta, **columns), folder=folder)  # type: ignore[arg-type]
 
 
 _COLUMNS = [field.name for field in fields(Store) if field.type is np.ndarray]
+_IMAGE_COLUMNS = ("image_ids", "file_names", "url_names", "sizes")
+_OBJECT_COLUMNS = ("category", "boxes", "areas", "crowd")
 
 
 def starts(lengths: Iterable[int]) -> np.ndarray:

@@ -4,6 +4,7 @@ It sees images, categories and objects numbered from 1 in the store's order, bec
 evaluators mistake an id of 0 for no match, and repeated ids for one object.
 """
 
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -87,7 +88,6 @@ def build_task(
     if kind == "segm":
         masks = _detection_masks(results, rows, sizes)
         areas = hotcoco.mask.area(masks).astype(float) if masks else areas
-        boxes = np.nan_to_num(boxes)
         object_masks = [_object_mask(store, index) for index in own.tolist()]
         crowd |= np.diff(store.mask_starts)[own] == 0  # with no mask, neither missed nor found
     sizes[sizes[:, 0] == 0] = 2**12  # of no stated size and with no detection: any size will do
@@ -124,6 +124,8 @@ def _detection_masks(results: Results, rows: np.ndarray, sizes: np.ndarray) -> l
     for number, image in enumerate(results.image[rows].tolist()):
         mask = masks[number]
         try:
+            if not mask:
+                raise ValueError("it is missing, and other detections have one")
             if isinstance(mask, list):
                 mask = masks[number] = as_rle(mask, *known[image])
             elif not isinstance(mask["counts"], str):
@@ -132,10 +134,21 @@ def _detection_masks(results: Results, rows: np.ndarray, sizes: np.ndarray) -> l
                 known[image] = sizes[image] = mask["size"]
             if mask["size"] != known[image]:
                 raise ValueError(f"its size is {mask['size']}, and its image's {known[image]}")
+            _check_whole(mask)
         except (ValueError, TypeError, KeyError, msgspec.ValidationError) as error:
-            where = f"{results.source}: detection {rows[number]}"
+            where = f"{results.source}: detection {results.numbers[rows[number]]}"
             raise UserError(f"{where} has a bad segmentation ({error}).") from error
     return masks
+
+
+def _check_whole(rle: Any) -> None:
+    """Raises ValueError if run lengths are damaged, or cover less than their image."""
+    hotcoco.mask.area(rle)
+    try:  # hotcoco refuses only runs that are too long, so whole ones overflow a smaller image
+        hotcoco.mask.area({"size": [1, math.prod(rle["size"]) - 1], "counts": rle["counts"]})
+    except ValueError:
+        return
+    raise ValueError("its run lengths are cut short")
 
 
 def _object_mask(store: Store, index: int) -> Any:

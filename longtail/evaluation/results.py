@@ -1,5 +1,6 @@
 """Detections in the standard results format of COCO and LVIS."""
 
+import codecs
 import mmap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,13 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
-from longtail.data.records import Id, RunLengths, same_id, without_gc
+from longtail.data.records import NULL, Id, Image, RunLengths, same_id, standard_json, without_gc
+from longtail.data.segmentation import has_numbers, measure, parse_mask
 from longtail.data.store import Store
 from longtail.errors import UserError
+from longtail.evaluation.result_ids import LEFT_OUT, Places
 from longtail.files import atomic_write
+from longtail.structures.classes import Category
 
 _CHUNK = 5000
 
@@ -31,11 +35,23 @@ class _Fields(Struct, gc=False):
     image_id: Id
     category_id: Id
     score: float
-    bbox: tuple[float, float, float, float] = (np.nan,) * 4
+    bbox: tuple[float, ...] | None = None
+    segmentation: Raw = NULL
+
+
+class _CocoFile(Struct):
+    """Detections as the annotations of a COCO file, as `longtail predict` writes them."""
+
+    annotations: list[Raw]
+    images: list[Image] = []
+    categories: list[Category] = []
 
 
 class _Mask(Struct, gc=False):
     segmentation: Any = None
+
+
+_decode_fields = msgspec.json.Decoder(_Fields, strict=False).decode
 
 
 def encode_shard(detections: Sequence[Detection]) -> bytes:
@@ -67,6 +83,8 @@ class Results:
     category: np.ndarray
     boxes: np.ndarray  # x, y, width, height
     scores: np.ndarray
+    has_masks: bool
+    numbers: np.ndarray  # places in `records`, some of which are not scored
     records: Sequence[Raw]
     file: mmap.mmap
 
@@ -77,45 +95,98 @@ class Results:
     def has_boxes(self) -> bool:
         return not np.isnan(self.boxes).any()
 
-    @property
-    def has_masks(self) -> bool:
-        return bool(len(self) and self.masks(np.zeros(1, int))[0])
-
     def masks(self, rows: np.ndarray) -> list[Any]:
         decode = msgspec.json.Decoder(_Mask).decode
         masks = []
         for start in range(0, len(rows), _CHUNK):
-            chunk = rows[start : start + _CHUNK].tolist()
-            masks += [decode(self.records[row]).segmentation for row in chunk]
+            chunk = self.numbers[rows[start : start + _CHUNK]].tolist()
+            masks += [decode(self.records[number]).segmentation for number in chunk]
             self.file.madvise(mmap.MADV_DONTNEED)
         return masks
 
 
 @without_gc()
 def read_results(path: Path, store: Store) -> Results:
-    images = {same_id(store.image_id(place)): place for place in range(len(store))}
-    categories = {same_id(c.id): place for place, c in enumerate(store.categories)}
-    decode = msgspec.json.Decoder(_Fields, strict=False).decode
+    """Reads a list of detections, or a COCO file whose annotations have scores."""
     try:
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        text = memoryview(mapped)
-        records = msgspec.json.decode(text[3 * (text[:3] == b"\xef\xbb\xbf") :], type=list[Raw])
+        records, places = _records(memoryview(mapped), store)
         image, category = np.empty((2, len(records)), np.int64)
-        boxes, scores = np.empty((len(records), 4)), np.empty(len(records))
+        boxes, scores, has_masks = np.empty((len(records), 4)), np.empty(len(records)), False
         for start in range(0, len(records), _CHUNK):
             mapped.madvise(mmap.MADV_DONTNEED)  # what has been read need not stay in memory
             rows = slice(start, start + _CHUNK)
-            found = list(map(decode, records[rows]))
-            image[rows] = _places([d.image_id for d in found], images, "image_id")
-            category[rows] = _places([d.category_id for d in found], categories, "category_id")
-            boxes[rows] = np.fromiter(chain(*[d.bbox for d in found]), float).reshape(-1, 4)
+            found = _detections(records[rows], start)
+            image[rows] = _places([d.image_id for d in found], places.images, "image_id")
+            category[rows] = _places(
+                [d.category_id for d in found], places.categories, "category_id"
+            )
+            coordinates = chain.from_iterable([d.bbox or () for d in found])
+            boxes[rows] = np.fromiter(coordinates, float).reshape(-1, 4)
             scores[rows] = [d.score for d in found]
+            has_masks = has_masks or any(
+                d.segmentation is not NULL and has_numbers(d.segmentation) for d in found
+            )
+        for field, is_finite in ("score", np.isfinite(scores)), ("bbox", np.isfinite(boxes).all(1)):
+            if not is_finite.all():
+                raise ValueError(f"detection {is_finite.argmin()}: its {field} is not finite")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except (msgspec.DecodeError, ValueError) as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not a results file for these annotations: {error}.") from error
-    return Results(str(path), image, category, boxes, scores, records, mapped)
+
+    keep = (image != LEFT_OUT) & (category != LEFT_OUT)
+    merged = [places.images.get(new, LEFT_OUT) for _, new in store.aliases.images]
+    keep[_repeats(np.flatnonzero(np.isin(image, merged)), records, image, category, boxes)] = False
+    if not keep.all():
+        image, category, boxes, scores = image[keep], category[keep], boxes[keep], scores[keep]
+    numbers = np.flatnonzero(keep)
+    return Results(str(path), image, category, boxes, scores, has_masks, numbers, records, mapped)
+
+
+def _records(text: memoryview, store: Store) -> tuple[list[Raw], Places]:
+    decode = msgspec.json.Decoder(list[Raw] | _CocoFile, strict=False).decode
+    try:
+        content = decode(text[3:] if text[:3] == codecs.BOM_UTF8 else text)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        content = decode(standard_json(bytes(text)))
+    if isinstance(content, list):
+        return content, Places.by_id(store)
+    return content.annotations, Places.by_name(store, content.images, content.categories)
+
+
+def _detections(records: Sequence[Raw], first_number: int) -> list[_Fields]:
+    """Each has a box, which is its mask's if it came with none."""
+    found = []
+    for number, record in enumerate(records, first_number):
+        try:
+            detection = _decode_fields(record)
+            if not detection.bbox:
+                mask = parse_mask(detection.segmentation)
+                if mask is None:
+                    raise ValueError("it has neither a bbox nor a segmentation")
+                detection.bbox = measure(mask)[0]
+            elif len(detection.bbox) != 4:
+                raise ValueError("its bbox must be x, y, width, height")
+        except ValueError as error:
+            raise ValueError(f"detection {number}: {error}") from error
+        found.append(detection)
+    return found
+
+
+def _repeats(rows: np.ndarray, records: Sequence[Raw], *columns: np.ndarray) -> list[int]:
+    """The `rows` that repeat a detection made under another id of the same image."""
+    first_ids: dict[bytes, Id] = {}
+    repeats = []
+    for row in rows.tolist():
+        image_id = same_id(_decode_fields(records[row]).image_id)
+        key = b"".join(column[row].tobytes() for column in columns)
+        if first_ids.setdefault(key, image_id) != image_id:
+            repeats.append(row)
+    return repeats
 
 
 def _places(ids: list[Id], place_of: dict[Id, int], field: str) -> list[int]:

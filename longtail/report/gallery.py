@@ -7,7 +7,8 @@ import cv2
 import numpy as np
 
 from longtail.checkpoint.run_folder import PSEUDO_LABELS
-from longtail.data.datasets import find_images, load_dataset
+from longtail.data.datasets import load_dataset
+from longtail.data.image_names import find_images
 from longtail.data.images import ImageFile
 from longtail.data.sources import Tiles
 from longtail.drawing import Colour, draw
