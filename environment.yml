@@ -1,5 +1,6 @@
 # detectron2 has no PyPI release, and its extension is tied to one torch build: both come from
-# conda-forge. The solver picks a CUDA build where there is a GPU. The rest is in pyproject.toml.
+# conda-forge. `make env` asks for their CUDA builds where there is a GPU.
+# The rest is in pyproject.toml.
 name: longtail
 channels:
   - conda-forge
@@ -9,4 +10,5 @@ dependencies:
   - pytorch>=2.10
   - torchvision
   - numpy<2.4  # for Triton's interpreter, which tests the GPU kernels on a CPU
+  - c-compiler  # Triton builds its launchers with one
   - pip

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -23,38 +23,45 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+class Measurement(NamedTuple):
+    value: float
+    peak_gib: float
+    warm_up_seconds: float = 0.0
+
+
 def peak_gib() -> float:
     """Of the GPU if it was used, and otherwise of this process."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda and cuda.is_initialized():
-        return cuda.max_memory_allocated() / 2**30
+        return cuda.max_memory_reserved() / 2**30  # "allocated" would leave out a graph's pool
     if sys.platform == "linux":  # where getrusage would include the parent's peak
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
 
 
+def report(measured: Measurement | float) -> None:
+    if not isinstance(measured, Measurement):
+        measured = Measurement(measured, peak_gib())
+    print("\n" + json.dumps(measured), flush=True)
+
+
 def serve(functions: dict[str, Any]) -> None:
-    """Calls the function that the command line names, and prints its figure and the peak memory."""
-    value = functions[sys.argv[1]](*json.loads(sys.argv[2]))
-    print("\n" + json.dumps([value, peak_gib()]))
+    """Calls the function that the command line names, and reports what it returns."""
+    if (measured := functions[sys.argv[1]](*json.loads(sys.argv[2]))) is not None:
+        report(measured)
 
 
 def in_fresh_process(
     script: str, function: str, arguments: Sequence[Any], cache: Path
-) -> tuple[float, float]:
-    command = [
-        sys.executable,
-        str(Path(__file__).with_name(script)),
-        function,
-        json.dumps(arguments, default=str),
-    ]
+) -> Measurement:
+    path, text = Path(__file__).with_name(script), json.dumps(arguments, default=str)
+    environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
     done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"XDG_CACHE_HOME": str(cache)}
+        [sys.executable, path, function, text], capture_output=True, text=True, env=environment
     )
     if done.returncode:
         raise SystemExit(f"{script} {function} failed:\n{done.stderr}")
-    value, memory = json.loads(done.stdout.splitlines()[-1])
-    return value, memory
+    return Measurement(*json.loads(done.stdout.splitlines()[-1]))
 
 
 def cpu_name() -> str:

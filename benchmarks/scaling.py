@@ -140,7 +140,7 @@ def main() -> None:
                         shutil.rmtree(old, ignore_errors=True)
                     figures += [
                         count,
-                        *in_fresh_process("host.py", "command", make(count), folder / "cache"),
+                        *in_fresh_process("host.py", "command", make(count), folder / "cache")[:2],
                     ]
                 rows.append([title, *figures])
                 print(

@@ -31,14 +31,14 @@ class Workloads:
             write_dataset(folder / "sample", train=1, val=60, per_class=0, side=480)
             sample, image_root = folder / "sample" / "val.json", folder / "sample" / "images"
         self.sample = sample or USUAL_SAMPLE
-        self.pictures = [
+        self.images = [
             Path(p.decode()).resolve()
             for p in load_dataset(str(self.sample), str(image_root or "")).paths
         ]
         (folder / "images").mkdir(exist_ok=True)
-        for number, picture in enumerate(self.pictures):
+        for number, file in enumerate(self.images):
             if not (link := folder / "images" / f"{number}.jpg").exists():
-                link.symlink_to(picture)
+                link.symlink_to(file)
 
     def annotations(self, count: int) -> Path:
         """Classes rotate from copy to copy, so that all of them occur."""
@@ -90,7 +90,7 @@ class Workloads:
         with path.open("wb") as file:
             for image in range(count):
                 objects, size = store.objects(image), store.sizes[image]
-                place = image % len(self.pictures)
+                place = image % len(self.images)
                 if place not in shapes:
                     near = rng.integers(0, max(len(objects), 1), 300)
                     boxes = store.boxes[objects[near]] if len(objects) else np.full((300, 4), 50.0)
@@ -147,7 +147,7 @@ class Workloads:
         classifier, seen = model.roi_heads.box_predictor.cls_score, []
         classifier.register_forward_hook(lambda _, __, logits: seen.append(logits[0]))
         model.detect(
-            collate([Sample(ImageFile.open(str(self.pictures[0])).pixels())], 32), masks=False
+            collate([Sample(ImageFile.open(str(self.images[0])).pixels())], 32), masks=False
         )
         logits = seen[0] * 2 / seen[0].std()
         classifier.weight *= 2 / seen[0].std()

@@ -3,7 +3,18 @@
 import argparse
 from collections.abc import Sequence
 
-from longtail.cli import check, coco_lt, export, mosaic, predict, pseudo_label, report, score, train
+from longtail.cli import (
+    check,
+    coco_lt,
+    doctor,
+    export,
+    mosaic,
+    predict,
+    pseudo_label,
+    report,
+    score,
+    train,
+)
 from longtail.cli.reporting import reporting
 
 COMMANDS = {
@@ -16,6 +27,7 @@ COMMANDS = {
     "pseudo-label": pseudo_label,
     "mosaic": mosaic,
     "coco-lt": coco_lt,
+    "doctor": doctor,
 }
 
 

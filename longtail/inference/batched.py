@@ -37,6 +37,12 @@ def inference_mapper(cfg: CfgNode) -> Mapper:
     return Mapper(cfg.INPUT.MAX_SIZE_TEST, cfg.INPUT.FORMAT == "RGB")
 
 
+def images_per_batch(cfg: CfgNode, device: torch.device) -> int:
+    """A CPU is fastest on batches that fit its caches."""
+    fitting = int(np.clip(2**19 // (cfg.INPUT.MIN_SIZE_TEST or 800) ** 2, 1, 16))
+    return cfg.TEST.IMS_PER_BATCH or (8 if device.type == "cuda" else fitting)
+
+
 def detect_batch(
     model: DetectionModel,
     cfg: CfgNode,
@@ -82,13 +88,11 @@ def detect_all(
         is_chunk: the images are this process's piece of a larger job, which shows the progress.
     """
     device, side, mapper = model.device, cfg.INPUT.MIN_SIZE_TEST, inference_mapper(cfg)
-    # A CPU is fastest on batches that fit its caches.
-    usual = 8 if device.type == "cuda" else int(np.clip(2**19 // (side or 800) ** 2, 1, 16))
     batches = InferenceBatches(
         load or partial(mapper.plain, files, side),
         fit(files.sizes, side, mapper.longest_side),
         model.size_divisibility,
-        cfg.TEST.IMS_PER_BATCH or (1 if floors else usual),
+        (cfg.TEST.IMS_PER_BATCH or 1) if floors else images_per_batch(cfg, device),
     )
     mine = range(len(batches.groups))
     is_shared = not is_chunk and comm.get_world_size() > 1
