@@ -53,26 +53,20 @@ def stock_loading(annotations: str) -> float:
 def our_mosaics(folder: str, count: int) -> float:
     import cv2
 
-    from longtail.data.mapper import Mapper
-    from longtail.data.sources import Mosaics
     from longtail.data.stream import Stream
-    from longtail.mosaicos.mosaic import FixedTiles, fixed_boxes
+    from longtail.data.transforms import Pipeline, RandomFlip, ResizeShortestEdge
+    from longtail.mosaicos.mosaic import Mosaics
     from longtail.mosaicos.object_centric import ObjectCentric
+    from longtail.mosaicos.tiles import FixedTiles, fixed_boxes
 
     cv2.setNumThreads(0)
     paths = np.array([bytes(path) for path in sorted(Path(folder).iterdir())])
     tiles = FixedTiles(
         ObjectCentric(paths, np.zeros(len(paths), int), []), fixed_boxes("fixed", 0.8)
     )
-    mapper = Mapper(1333, rgb=True)
-    stream = Stream(
-        Mosaics(tiles, (2, 2), False, mapper),
-        mapper,
-        seed=[0],
-        batch_size=1,
-        sides=SIDES,
-        group_by_shape=False,
-    )
+    source = Mosaics(tiles, (2, 2), same_class=False, rgb=True)
+    pipeline = Pipeline([ResizeShortestEdge(SIDES, 1333), RandomFlip("horizontal")])
+    stream = Stream(source, source.epoch, pipeline, seed=[0])
     stream.sample(0, {})
     return count / seconds(lambda: [stream.sample(n, {}) and None for n in range(count)])
 
@@ -83,7 +77,7 @@ def stock_mosaics(folder: str, count: int) -> float:
     from detectron2.data import transforms as T
     from PIL import Image
 
-    from longtail.mosaicos.mosaic import fixed_boxes
+    from longtail.mosaicos.tiles import fixed_boxes
 
     paths, rng = sorted(Path(folder).iterdir()), np.random.default_rng(0)
     augment = T.AugmentationList([T.ResizeShortestEdge(SIDES, 1333, "choice"), T.RandomFlip()])

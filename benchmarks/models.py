@@ -175,9 +175,11 @@ def stock_training(settings: dict[str, Any], *counts: int) -> Measurement:
     def load(step: int) -> list[Any]:
         inputs = []
         for plan, row in map(stream.locate, range(step * batch, (step + 1) * batch)):
-            resize = T.ResizeShortestEdge(int(plan.sides[row]), cfg.INPUT.MAX_SIZE_TRAIN, "choice")
+            resize = T.ResizeShortestEdge(
+                int(plan.draws[0][row]), cfg.INPUT.MAX_SIZE_TRAIN, "choice"
+            )
             mapper = DatasetMapper(cfg, True, augmentations=[resize, T.RandomFlip()])
-            inputs.append(mapper(records[stream.source.images[plan.entries[row, 0]]]))
+            inputs.append(mapper(records[stream.source.images[plan.entries[row]]]))
         return inputs
 
     def steer_stock(_: Any, inputs: Any, outputs: Any) -> None:

@@ -23,7 +23,8 @@ from longtail import ops
 from longtail.data import cache
 from longtail.data.cache import load_store
 from longtail.data.datasets import count_classes, load_dataset, object_labels
-from longtail.data.mapper import Mapper
+from longtail.data.mapper import SceneFile
+from longtail.data.transforms import flipped
 from longtail.errors import UserError
 
 SQUARE = [[2, 3, 12, 3, 12, 9, 2, 9]]
@@ -291,13 +292,10 @@ def test_run_lengths_and_polygons_give_the_same_targets(shapes, tmp_path):
         annotation["segmentation"] = {"size": rle["size"], "counts": rle["counts"].decode()}
     masks = []
     for path in (shapes / "val.json", write_json(tmp_path / "val.json", file)):
-        dataset, mapper = (
-            load_dataset(str(path), str(shapes / "images")),
-            Mapper(999, False, with_masks=True),
-        )
-        sample = mapper.flip(
-            mapper.scene(dataset, dataset.store.category, 200, int(dataset.store.object_images[0]))
-        )
+        dataset = load_dataset(str(path), str(shapes / "images"))
+        image = int(dataset.store.object_images[0])
+        scene = SceneFile(dataset, dataset.store.category, image, (200, 267))
+        sample = flipped(scene.sample(with_masks=True), "horizontal")
         outlines = ops.Outlines.pack([sample.edges], len(sample.edges))
         masks.append(
             ops.rasterize(outlines, outlines.spans[0], torch.tensor(sample.boxes).float(), 28)

@@ -69,7 +69,6 @@ def test_a_bad_file_is_named_with_its_key(text, message, tmp_path):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("INPUT.CROP.ENABLED", True),
         ("INPUT.MOSAIC.BOXES", "six"),
         ("INPUT.MOSAIC.GRID", 2),
         ("INPUT.MOSAIC.TEACH", "boxes"),

@@ -15,8 +15,6 @@ def conflicts(cfg: CfgNode) -> Iterator[str]:
         yield "MODEL.ROI_HEADS.POSITIVE_FRACTION leaves no room for a positive region."
     if set(model.LOSSES) == {"mask"} and (not model.MASK_ON or cfg.INPUT.MOSAIC.SHARE == 1):
         yield "MODEL.LOSSES has only the mask loss, and there are no masks to train on."
-    if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range" and len(cfg.INPUT.MIN_SIZE_TRAIN) != 2:
-        yield "INPUT.MIN_SIZE_TRAIN must be two sizes when MIN_SIZE_TRAIN_SAMPLING is range."
     if cfg.SOLVER.MAX_ITER == "auto" and cfg.SOLVER.LR_SCHEDULER_NAME != "WarmupCosineLR":
         yield "SOLVER.MAX_ITER auto needs WarmupCosineLR, the schedule that fits any length."
     if cfg.SOLVER.NESTEROV and not cfg.SOLVER.MOMENTUM:

@@ -20,7 +20,6 @@ def get_cfg() -> CfgNode:
     cfg.DATASETS.TRAIN_SHOTS = 0
     cfg.DATALOADER.REPEAT_THRESHOLD = "auto"
     cfg.DATALOADER.MAX_BROKEN_SHARE = 0.01
-    cfg.INPUT.PASTE = 0
     cfg.INPUT.MOSAIC = CfgNode(
         {
             "SHARE": 0.0,

@@ -50,17 +50,12 @@ _WHOLE_RUN = (
 _PER_REGION_NORMS = ("", "GN", "FrozenBN")  # batch statistics would count the padding
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
-    "DATALOADER.REPEAT_SQRT": (True,),
-    "DATALOADER.SAMPLER_TRAIN": ("TrainingSampler", "RepeatFactorTrainingSampler", "ClassFirst"),
     "DATASETS.PROPOSAL_FILES_TEST": ((),),
     "DATASETS.PROPOSAL_FILES_TRAIN": ((),),
     "FLOAT32_PRECISION": ("",),
-    "INPUT.CROP.ENABLED": (False,),
     "INPUT.FORMAT": ("BGR", "RGB"),
     "INPUT.MASK_FORMAT": ("polygon", "bitmask"),
-    "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
     "INPUT.MOSAIC.TEACH": ("all", "classifier"),
-    "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
     "MODEL.ANCHOR_GENERATOR.NAME": ("DefaultAnchorGenerator",),
     "MODEL.BACKBONE.NAME": (
         "build_resnet_fpn_backbone",
@@ -124,8 +119,7 @@ _RANGES: list[tuple[str, str, Callable[[Any], bool]]] = [
     ),
     (
         "BASE_LR|WEIGHT_DECAY|WARMUP_ITERS|NUM_WORKERS|NUM_CLASSES|MIN_SIZE_TEST|EVAL_PERIOD"
-        "|SAMPLING_RATIO|TEST.IMS_PER_BATCH|REPEAT_THRESHOLD|NUM_CONV|NUM_FC|SMOOTH_L1_BETA"
-        "|INPUT.PASTE",
+        "|SAMPLING_RATIO|TEST.IMS_PER_BATCH|NUM_CONV|NUM_FC|SMOOTH_L1_BETA",
         "0 or more",
         lambda value: value == "auto" or value >= 0,
     ),
@@ -140,7 +134,6 @@ _RANGES: list[tuple[str, str, Callable[[Any], bool]]] = [
     ("PIXEL_MEAN|PIXEL_STD", "three numbers", lambda value: len(value) == 3),
     ("(RPN|BOX_HEAD).BBOX_REG_WEIGHTS", "four numbers", lambda value: len(value) == 4),
     ("MOSAIC.GRID", "rows and columns", lambda value: len(value) == 2 and min(value) > 0),
-    ("MIN_SIZE_TRAIN", "one or more sizes", lambda value: value and min(value) >= 0),
     ("RPN.CONV_DIMS|ROI_HEADS.IOU_THRESHOLDS", "one number", lambda value: len(value) == 1),
     ("RPN.IOU_THRESHOLDS", "two rising numbers", lambda v: len(v) == 2 and 0 < v[0] <= v[1]),
     (

@@ -1,4 +1,5 @@
-"""From annotation files and folders of pictures to batches.
+"""From annotation files and folders of images to batches.
 
-Only `mapper` and `loader` import torch, so that checking and scoring start at once.
+The modules that read annotations and images do not import torch, so that checking and scoring
+start at once. Those that make samples and batches do.
 """

@@ -1,12 +1,13 @@
-"""Batches for training and for inference, made in worker processes."""
+"""Batches for training and for inference, each a function of its number."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from longtail.data.mapper import shrunk
+from longtail.data.mapper import as_size
 from longtail.data.stream import Stream
+from longtail.data.transforms import resized
 from longtail.data.workers import WorkerDied, load_ahead
 from longtail.structures.batch import Batch, Sample, collate
 
@@ -15,11 +16,11 @@ __all__ = ["InferenceBatches", "StepData", "TrainingBatches", "WorkerDied", "loa
 
 class StepData(NamedTuple):
     parts: list[Batch]  # this process's share of the step, in pieces that fit its memory
-    broken: dict[str, str]  # why each picture that was skipped was skipped
+    broken: dict[str, str]  # the reason for each image that was skipped
 
 
 class TrainingBatches:
-    """One process's part of each step's batch, by step. Nothing else decides what is in it."""
+    """One process's share of each step's batch, which depends only on the step's number."""
 
     def __init__(
         self,
@@ -30,10 +31,10 @@ class TrainingBatches:
         parts: int,
         by_stream: bool = False,
     ) -> None:
-        """Each step comes in `parts`, or with `by_stream` in that many for each stream."""
+        """A step comes in `parts` batches or, with `by_stream`, that many for each stream."""
         self.streams, self.size_divisibility = streams, size_divisibility
         self.num_images = sum(len(stream.source) for stream in streams)
-        self._mixed = len(streams) > 1 and not by_stream
+        self._by_stream = by_stream
         pools = [[(stream, slot) for slot in range(stream.batch_size)] for stream in streams]
         if not by_stream:
             pools = [[slot for pool in pools for slot in pool]]
@@ -41,21 +42,28 @@ class TrainingBatches:
 
     def __call__(self, step: int) -> StepData:
         broken: dict[str, str] = {}
-        parts = [
-            [stream.sample(step * stream.batch_size + slot, broken) for stream, slot in part]
-            for part in self._parts
-        ]
-        if self._mixed:  # mosaics then cost the scenes no padding
-            room = self.streams[0].canvas(step)
-            parts = [[shrunk(one, room) if one.is_pseudo else one for one in p] for p in parts]
+        parts = [[self._sample(step, *place, broken) for place in part] for part in self._parts]
         return StepData([collate(part, self.size_divisibility) for part in parts], broken)
+
+    def _sample(self, step: int, stream: Stream, slot: int, broken: dict[str, str]) -> Sample:
+        sample = stream.sample(step * stream.batch_size + slot, broken)
+        if self._by_stream or stream is self.streams[0]:
+            return sample
+        # Scaled down to fit the first stream's images, so that it adds no padding to them.
+        size = np.array(sample.image.shape[:2])
+        scale = (self.streams[0].canvas(step) / size).min(initial=1)
+        return resized(sample, as_size((size * scale).clip(1)))
 
 
 class InferenceBatches:
     """Samples in batches that pad to one shape, so that no result depends on its batch."""
 
     def __init__(
-        self, load: Callable[[int], Sample], sizes: np.ndarray, size_divisibility: int, most: int
+        self,
+        load: Callable[[int], Sample],
+        sizes: np.ndarray,
+        size_divisibility: int,
+        max_images: int,
     ) -> None:
         """`sizes` are those of the samples that `load` will give."""
         self.load, self.size_divisibility = load, size_divisibility
@@ -63,9 +71,9 @@ class InferenceBatches:
         order = np.argsort(shapes, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(shapes[order])) + 1)
         self.groups = [
-            group[start : start + most].tolist()
+            group[start : start + max_images].tolist()
             for group in groups
-            for start in range(0, len(group), most)
+            for start in range(0, len(group), max_images)
         ]
 
     def __call__(self, group: int) -> tuple[list[int], Batch]:

@@ -1,88 +1,94 @@
-"""From an image or a few tiles to a sample: decoding, resizing and flipping."""
+"""From an image file and its annotations to a sample of a given size."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
-import hotcoco
 import numpy as np
 
 from longtail.data.datasets import Dataset, ImageFiles
-from longtail.data.images import fit, resize
-from longtail.data.records import Segmentation
-from longtail.data.segmentation import as_rle
-from longtail.mosaicos.mosaic import Mosaic, Tile
-from longtail.ops.outlines import NO_EDGES, bitmap_edges, polygon_edges
+from longtail.data.images import ImageFile, Size, fit
+from longtail.data.outlines import mask_edges
 from longtail.structures.batch import Sample
 
 
 @dataclass(frozen=True)
 class Mapper:
+    """Makes samples for inference, whose only transform is a resize."""
+
     longest_side: int
     rgb: bool
-    flip_axis: str = "horizontal"
-    with_masks: bool = False
 
-    def plain(self, pictures: ImageFiles, side: int, image: int, zoom: float = 1) -> Sample:
-        """A picture with its short side at `side`, and then enlarged by `zoom`."""
-        size = fit(pictures.sizes[image], side, self.longest_side)
-        height, width = np.ceil(size * zoom).astype(int).tolist()
-        return Sample(self.colours(pictures.picture(image).pixels((height, width))))
+    def plain(self, images: ImageFiles, side: int, image: int) -> Sample:
+        """An image with its short side at `side`."""
+        size = as_size(fit(images.sizes[image], side, self.longest_side))
+        return Sample(self.colours(images.picture(image).pixels(size)))
 
-    def scene(
-        self, dataset: Dataset, labels: np.ndarray, side: int, image: int, zoom: float = 1
-    ) -> Sample:
-        """The same with its objects. `labels` has each object's class, or -1 to leave it out."""
-        objects, boxes = dataset.store.labelled(image, labels)
-        pixels = self.plain(dataset, side, image, zoom).image
-        height, width = size = pixels.shape[:2]
-        scale = np.tile((size / dataset.sizes[image])[::-1], 2)
-        boxes = (boxes * scale).clip(0, [width, height] * 2)
-        edges = []
-        if self.with_masks:
-            edge_scale = np.append(scale, 1).astype(np.float32)
-            edges = [mask_edges(dataset.store.mask(i)) * edge_scale for i in objects]
-        return _without_empty_boxes(Sample(pixels, boxes, labels[objects], edges))
-
-    def mosaic(self, tiles: Sequence[Tile], columns: int, side: int) -> Sample:
-        mosaic = Mosaic(tiles, columns)
-        size = np.rint(fit(mosaic.size, side, self.longest_side)).astype(int)
-        pixels, boxes, classes = mosaic.draw(*size)
-        return _without_empty_boxes(Sample(self.colours(pixels), boxes, classes, is_pseudo=True))
+    def scene(self, dataset: Dataset, labels: np.ndarray, side: int, image: int) -> Sample:
+        """The same with its boxes. `labels` has each object's class, or -1 to leave it out."""
+        pixels = self.plain(dataset, side, image).image
+        scene = SceneFile(dataset, labels, image, as_size(pixels.shape[:2]))
+        return Sample(pixels, scene.boxes, scene.classes)
 
     def colours(self, bgr: np.ndarray) -> np.ndarray:
-        return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr) if self.rgb else bgr
-
-    def flip(self, sample: Sample) -> Sample:
-        if self.flip_axis == "none":
-            return sample
-        axis = ("horizontal", "vertical").index(self.flip_axis)
-        extent, columns = sample.image.shape[1 - axis], slice(axis, 4, 2)
-        boxes, edges = sample.boxes.copy(), [part.copy() for part in sample.edges]
-        boxes[:, columns] = extent - boxes[:, columns][:, ::-1]
-        for part in edges:
-            part[:, columns] = extent - part[:, columns]
-        return sample._replace(image=cv2.flip(sample.image, 1 - axis), boxes=boxes, edges=edges)
+        return in_channel_order(bgr, self.rgb)
 
 
-def shrunk(mosaic: Sample, room: np.ndarray) -> Sample:
-    """Scaled down, if it must be, to fit the height and width of `room`."""
-    before = np.array(mosaic.image.shape[:2])
-    size = np.rint(before * (room / before).min(initial=1)).astype(int).clip(1)
-    boxes = mosaic.boxes * np.tile((size / before)[::-1], 2)
-    return mosaic._replace(image=resize(mosaic.image, tuple(size.tolist())), boxes=boxes)
+class SceneFile:
+    """An annotated image scaled to `size`. Its pixels and masks are read only when asked for."""
+
+    def __init__(
+        self, dataset: Dataset, labels: np.ndarray, image: int, size: Size, rgb: bool = False
+    ) -> None:
+        self.dataset, self.image, self.size, self.rgb = dataset, image, size, rgb
+        objects, boxes = dataset.store.labelled(image, labels)
+        scale = np.tile((size / dataset.sizes[image])[::-1], 2)
+        boxes = (boxes * scale).clip(0, size[::-1] * 2)
+        keep = has_area(boxes)
+        self._objects, self._edge_scale = objects[keep], np.append(scale, 1).astype(np.float32)
+        self.boxes, self.classes = boxes[keep], labels[self._objects]
+
+    def edges(self, index: int) -> np.ndarray:
+        """The outline of the object whose box is `boxes[index]`."""
+        return mask_edges(self.dataset.store.mask(self._objects[index])) * self._edge_scale
+
+    def sample(self, with_masks: bool) -> Sample:
+        pixels = in_channel_order(self._open().pixels(self.size), self.rgb)
+        edges = [self.edges(index) for index in range(len(self.boxes))] if with_masks else []
+        return Sample(pixels, self.boxes, self.classes, edges)
+
+    def region(self, left: int, top: int, right: int, bottom: int) -> np.ndarray:
+        """Exactly the pixels that the whole sample has there."""
+        file = self._open()
+        if self.size[0] > file.size[0]:
+            pixels = _enlarge_corner(file.pixels(), self.size, bottom, right)
+        else:
+            pixels = file.pixels(self.size)
+        return in_channel_order(pixels[top:bottom, left:right].copy(), self.rgb)
+
+    def _open(self) -> ImageFile:
+        return self.dataset.picture(self.image)
 
 
-def mask_edges(mask: Segmentation) -> np.ndarray:
-    if mask is None:
-        return NO_EDGES
-    if isinstance(mask, list):
-        return polygon_edges(mask)
-    rle = as_rle(mask, *mask.size)
-    x, y, width, height = hotcoco.mask.to_bbox(rle).astype(int)
-    window = hotcoco.mask.decode(rle)[y : y + height, x : x + width]
-    return bitmap_edges(window) + np.array([x, y, x, y, 0], np.float32)
+def _enlarge_corner(image: np.ndarray, size: Size, bottom: int, right: int) -> np.ndarray:
+    """`image` resized to `size`, of which only the part above and left of a point is wanted.
+
+    Leaving out the rest changes no pixel, whereas cutting the top or left would shift the grid.
+    """
+    scale_y, scale_x = size[0] / image.shape[0], size[1] / image.shape[1]
+    corner = image[: int(bottom / scale_y) + 3, : int(right / scale_x) + 3]
+    enlarged = cv2.resize(corner, None, fx=scale_x, fy=scale_y)
+    # Where rounding leaves the corner's size as it is, OpenCV only copies it.
+    return cv2.resize(image, size[::-1]) if enlarged.shape == corner.shape else enlarged
 
 
-def _without_empty_boxes(sample: Sample) -> Sample:
-    return sample.only((sample.boxes[:, 2:] - sample.boxes[:, :2] > 1e-3).all(1))
+def in_channel_order(bgr: np.ndarray, rgb: bool) -> np.ndarray:
+    """Converts in place."""
+    return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr) if rgb else bgr
+
+
+def has_area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2:] - boxes[:, :2] > 1e-3).all(1)
+
+
+def as_size(size: np.ndarray | tuple[int, ...]) -> Size:
+    return round(size[0]), round(size[1])

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
@@ -11,25 +10,20 @@ from detectron2.utils import comm
 
 from longtail.config import Stage
 from longtail.console import Progress
+from longtail.data.build import build_batches
 from longtail.data.datasets import (
     Dataset,
     all_categories,
     count_classes,
     inspect_images,
     load_dataset,
-    object_labels,
 )
 from longtail.data.images import BrokenImage
 from longtail.data.loader import TrainingBatches
-from longtail.data.mapper import Mapper
-from longtail.data.samplers import AUTO_REPEAT_IMAGES, class_first_factors, repeat_factors
-from longtail.data.selection import few_shot
-from longtail.data.sources import Mosaics, Scenes, Source, Tiles
-from longtail.data.stream import Stream
-from longtail.data.transforms.copy_paste import PastedScenes
 from longtail.errors import UserError, some
-from longtail.mosaicos.mosaic import FixedTiles, LabelledTiles, fixed_boxes
+from longtail.mosaicos.mosaic import Mosaics
 from longtail.mosaicos.object_centric import ObjectCentric, find_object_centric
+from longtail.mosaicos.tiles import Tiles, choose_tiles
 from longtail.structures.classes import FREQUENCY_GROUPS, Classes
 
 logger = logging.getLogger(__name__)
@@ -110,68 +104,15 @@ class RunData:
         return pictures
 
     def batches(self, cfg: CfgNode, stage_number: int, size_divisibility: int) -> TrainingBatches:
-        world, size = comm.get_world_size(), cfg.SOLVER.IMS_PER_BATCH
-        mosaics, apart = round(cfg.INPUT.MOSAIC.SHARE * size), cfg.MODEL.SELF_TRAINING.ENABLED
-        if any(count % (world * cfg.SOLVER.ACCUMULATE) for count in (size, mosaics * apart)):
-            each = ", and its share of mosaics," * apart
-            raise UserError(
-                f"SOLVER.IMS_PER_BATCH {size}{each} must be a multiple of the number of "
-                f"processes ({world}) times SOLVER.ACCUMULATE ({cfg.SOLVER.ACCUMULATE})."
-            )
-        with_masks = (cfg.MODEL.MASK_ON and "mask" in cfg.MODEL.LOSSES) or cfg.INPUT.PASTE > 0
-        mapper = Mapper(
-            cfg.INPUT.MAX_SIZE_TRAIN, cfg.INPUT.FORMAT == "RGB", cfg.INPUT.RANDOM_FLIP, with_masks
+        mosaics = Mosaics.from_config(cfg, self._tiles(cfg)) if cfg.INPUT.MOSAIC.SHARE else None
+        datasets = self.train(cfg)
+        return build_batches(cfg, stage_number, datasets, self.classes, size_divisibility, mosaics)
+
+    def _tiles(self, cfg: CfgNode) -> Tiles:
+        return choose_tiles(
+            cfg.INPUT.MOSAIC.BOXES,
+            cfg.INPUT.MOSAIC.CROP,
+            self.classes.names,
+            find_images=lambda: self.object_centric(cfg),
+            open_dataset=lambda name: self._open(name, ""),
         )
-        sides: Any = cfg.INPUT.MIN_SIZE_TRAIN
-        if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range":
-            sides = range(min(sides), max(sides) + 1)
-        sources = [(self._scenes, size - mosaics), (self._mosaics, mosaics)]
-        streams = [
-            Stream(
-                make(cfg, mapper),
-                mapper,
-                seed=(cfg.SEED, stage_number, number),
-                batch_size=count,
-                sides=sides,
-                group_by_shape=cfg.DATALOADER.ASPECT_RATIO_GROUPING,
-            )
-            for number, (make, count) in enumerate(sources)
-            if count
-        ]
-        rank, parts = comm.get_rank(), cfg.SOLVER.ACCUMULATE
-        return TrainingBatches(streams, size_divisibility, rank, world, parts, apart)
-
-    def _scenes(self, cfg: CfgNode, mapper: Mapper) -> Source:
-        datasets, loader = self.train(cfg), cfg.DATALOADER
-        labels, groups = object_labels(datasets, self.classes.names), cfg.DATASETS.TRAIN_GROUPS
-        labels[~np.isin(self.classes.frequencies, list(groups))[labels]] = -1
-        if shots := cfg.DATASETS.TRAIN_SHOTS:
-            labels[~few_shot(labels, shots, np.random.default_rng(cfg.SEED))] = -1
-        if not (labels >= 0).any():
-            within = f" in DATASETS.TRAIN_GROUPS {groups}" * (len(groups) < 3)
-            raise UserError(f"DATASETS.TRAIN has no objects{within}: {some(cfg.DATASETS.TRAIN)}.")
-        arguments = datasets, labels, mapper, loader.FILTER_EMPTY_ANNOTATIONS
-        pastes = cfg.INPUT.PASTE * self.has_masks(cfg)
-        scenes = PastedScenes(*arguments, pastes) if pastes else Scenes(*arguments)
-        if loader.SAMPLER_TRAIN == "ClassFirst":
-            scenes.factors = class_first_factors(*scenes.objects(), len(scenes))
-        elif loader.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
-            threshold = loader.REPEAT_THRESHOLD
-            if threshold == "auto":
-                threshold = AUTO_REPEAT_IMAGES / len(scenes)
-            scenes.factors = repeat_factors(*scenes.objects(), len(scenes), threshold)
-            if scenes.factors.max() == 1 and loader.REPEAT_THRESHOLD != "auto":
-                logger.warning(
-                    f"DATALOADER.REPEAT_THRESHOLD {threshold} repeats none of these "
-                    f"{len(scenes):,} images. The value auto suits any number of them."
-                )
-        return scenes
-
-    def _mosaics(self, cfg: CfgNode, mapper: Mapper) -> Source:
-        mosaic = cfg.INPUT.MOSAIC
-        tiles: Tiles
-        if mosaic.BOXES.endswith(".json"):
-            tiles = LabelledTiles(self._open(mosaic.BOXES, ""), self.classes.names)
-        else:  # before a stage has made its pseudo-labels, fixed boxes stand in for its checks
-            tiles = FixedTiles(self.object_centric(cfg), fixed_boxes(mosaic.BOXES, mosaic.CROP))
-        return Mosaics(tiles, mosaic.GRID, mosaic.SAME_CLASS, mapper, mosaic.TEACH == "all")

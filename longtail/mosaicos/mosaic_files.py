@@ -16,13 +16,13 @@ from longtail.data.coco_file import CocoFile
 from longtail.data.datasets import is_annotation_file, load_dataset
 from longtail.data.images import Size, SkippedImages
 from longtail.data.loader import load_ahead
-from longtail.data.mapper import Mapper
-from longtail.data.sources import Mosaics, Tiles
 from longtail.data.stream import Stream
+from longtail.data.transforms import Pipeline, ResizeShortestEdge
 from longtail.drawing import contact_sheet, draw_labels, save_image
 from longtail.errors import UserError
-from longtail.mosaicos.mosaic import FixedTiles, LabelledTiles, fixed_boxes
-from longtail.mosaicos.object_centric import class_folders, find_object_centric
+from longtail.mosaicos.mosaic import Mosaics
+from longtail.mosaicos.object_centric import ObjectCentric, class_folders, find_object_centric
+from longtail.mosaicos.tiles import Tiles, choose_tiles
 from longtail.structures.classes import Category
 
 logger = logging.getLogger(__name__)
@@ -36,23 +36,26 @@ def open_tiles(
         raise UserError(f"--crop must be above 0 and at most 1, not {crop}.")
     categories = load_store(annotations).categories if annotations else []
     if len(sources) == 1 and is_annotation_file(sources[0]):
-        dataset = load_dataset(sources[0])
-        categories = categories or dataset.store.categories
-        return LabelledTiles(dataset, [category.name for category in categories]), categories
-    names = sorted({name for source in sources for name in class_folders(Path(source))})
-    categories = categories or [Category(number, name) for number, name in enumerate(names, 1)]
-    pictures = find_object_centric(sources, categories)
-    logger.info(pictures.coverage([category.name for category in categories]))
-    return FixedTiles(pictures, fixed_boxes(boxes, crop)), categories
+        boxes, categories = sources[0], categories or load_dataset(sources[0]).store.categories
+    else:
+        folders = sorted({name for source in sources for name in class_folders(Path(source))})
+        categories = categories or [Category(n, name) for n, name in enumerate(folders, 1)]
+    names = [category.name for category in categories]
+
+    def find_images() -> ObjectCentric:
+        images = find_object_centric(sources, categories)
+        logger.info(images.coverage(names))
+        return images
+
+    return choose_tiles(boxes, crop, names, find_images), categories
 
 
 def mosaic_stream(
     tiles: Tiles, grid: tuple[int, int], same_class: bool, side: int, seed: int
 ) -> Stream:
     """Training's mosaics, but in BGR, unflipped and of any length."""
-    mapper = Mapper(longest_side=2**14, rgb=False, flip_axis="none")
-    source = Mosaics(tiles, grid, same_class, mapper)
-    return Stream(source, mapper, seed=[seed], batch_size=1, sides=[side], group_by_shape=False)
+    source, resize = Mosaics(tiles, grid, same_class), ResizeShortestEdge([side], 2**14)
+    return Stream(source, source.epoch, Pipeline([resize]), seed=[seed])
 
 
 def previews(stream: Stream, names: Sequence[str], count: int, side: int = 400) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Folders of object-centric pictures, one folder a class."""
+"""Folders of object-centric images, with one folder for each class."""
 
 import os
 import re
@@ -28,21 +28,21 @@ class ObjectCentric:
         return len(self.paths)
 
     def coverage(self, names: Sequence[str]) -> str:
-        """A few sentences on which classes have pictures."""
+        """A few sentences on which classes have images."""
         counts = np.bincount(self.labels, minlength=len(names))
         without = [name for name, count in zip(names, counts, strict=True) if not count]
-        text = f"{len(self):,} object-centric pictures, of {len(names) - len(without):,} classes."
+        text = f"{len(self):,} object-centric images, of {len(names) - len(without):,} classes."
         if without:
             text += f" {len(without):,} classes have none: {', '.join(without)}."
         if self.unmatched:
-            text += f" Folders that name no one class: {some(self.unmatched)}."
+            text += f" Folders that match no class, or several: {some(self.unmatched)}."
         return text
 
 
 def find_object_centric(
     roots: Sequence[str], categories: Sequence[Category], exclude: Sequence[str] = ()
 ) -> ObjectCentric:
-    """The pictures under `roots`, but for those whose names fit a pattern in `exclude`."""
+    """The images under `roots`, except those whose names match a pattern in `exclude`."""
     found: list[tuple[int, bytes]] = []
     unmatched = []
     for root in (Path(root).expanduser() for root in roots):
@@ -63,24 +63,25 @@ def find_object_centric(
                     if is_image_name(file) and not any(fnmatch(file, p) for p in exclude)
                 ]
     if not found:
-        raise UserError(f"There are no pictures in the class folders of {some(roots)}.")
-    picture_labels, paths = zip(*sorted(found), strict=True)
-    return ObjectCentric(np.array(paths), np.array(picture_labels), unmatched)
+        raise UserError(f"There are no images in the class folders of {some(roots)}.")
+    image_labels, paths = zip(*sorted(found), strict=True)
+    return ObjectCentric(np.array(paths), np.array(image_labels), unmatched)
 
 
 def class_folders(root: Path) -> list[str]:
     if not root.is_dir():
-        raise UserError(f"The folder of object-centric pictures {root} does not exist.")
+        raise UserError(f"The folder of object-centric images {root} does not exist.")
     if names := sorted(e.name for e in os.scandir(root) if e.is_dir() and e.name[0] != "."):
         return names
-    raise UserError(f"{root} must have one folder of pictures for each class, and has no folders.")
+    raise UserError(f"{root} must have one folder of images for each class, and has no folders.")
 
 
 def match_folders(folders: Sequence[str], categories: Sequence[Category]) -> dict[str, int]:
     """The class that each folder names: by name, or else by synset, or else by synonym.
 
     An ImageNet id stands for its synset. A class with no synset takes the id whose first word is
-    the class's name, unless several of the folders have that word, as a crane and a crane do.
+    the class's name, unless several of the folders have that word, as the bird and the machine
+    called crane do.
     """
     names, synsets, synonyms = (defaultdict[str, set[int]](set) for _ in range(3))
     for label, category in enumerate(categories):

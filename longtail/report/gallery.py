@@ -1,23 +1,21 @@
 """Pictures for the report: the worst mistakes in the rarest classes, and sample mosaics."""
 
 import os
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import cv2
 import numpy as np
 
 from longtail.checkpoint.run_folder import PSEUDO_LABELS
-from longtail.data.datasets import load_dataset
 from longtail.data.image_names import find_images
 from longtail.data.images import ImageFile
-from longtail.data.sources import Tiles
 from longtail.drawing import Colour, draw
 from longtail.errors import UserError
 from longtail.evaluation.errors import Verdict
-from longtail.mosaicos.mosaic import FixedTiles, LabelledTiles, fixed_boxes
 from longtail.mosaicos.mosaic_files import mosaic_stream, previews
 from longtail.mosaicos.object_centric import ObjectCentric
-from longtail.names import FIXED_BOXES
+from longtail.mosaicos.tiles import choose_tiles
+from longtail.names import PSEUDO_LABEL_METHODS
 from longtail.report.saved_run import Analysis, SavedRun
 from longtail.structures.classes import FREQUENCY_GROUPS
 
@@ -92,14 +90,11 @@ def sample_mosaics(run: SavedRun, pictures: ObjectCentric | None) -> list[Photo]
     assert run.mosaic_stage
     name, cfg = run.mosaic_stage
     mosaic = cfg.INPUT.MOSAIC
-    tiles: Tiles
-    if mosaic.BOXES in FIXED_BOXES and pictures:
-        tiles = FixedTiles(pictures, fixed_boxes(mosaic.BOXES, mosaic.CROP))
-    else:
-        own = str(run.folder / name / PSEUDO_LABELS)
-        tiles = LabelledTiles(
-            load_dataset(mosaic.BOXES if mosaic.BOXES.endswith(".json") else own), run.classes.names
-        )
+    is_labelled = mosaic.BOXES in PSEUDO_LABEL_METHODS
+    boxes = str(run.folder / name / PSEUDO_LABELS) if is_labelled else mosaic.BOXES
+    tiles = choose_tiles(
+        boxes, mosaic.CROP, run.classes.names, lambda: cast(ObjectCentric, pictures)
+    )
     stream = mosaic_stream(tiles, mosaic.GRID, mosaic.SAME_CLASS, 0, 0)
     return [Photo("", _jpeg(picture)) for picture in previews(stream, run.classes.names, 5, 360)]
 
