@@ -1,21 +1,38 @@
 """Writing files so that a kill or a full disk never leaves half of one."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 
+def _draft_name(path: Path) -> Path:
+    return path.with_name(f".longtail-{path.name[-55:]}.partial")  # within 255 bytes
+
+
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
     """A hidden name beside `path`, to write to and then rename. What is left there is deleted."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".longtail-{path.name[-55:]}.partial")  # within 255 bytes
+    draft = _draft_name(path)
     try:
         yield draft
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def draft_folder(path: Path) -> Iterator[Path]:
+    """The same as an empty folder, for libraries that need a file's real name or suffix."""
+    draft = _draft_name(path)
+    shutil.rmtree(draft, ignore_errors=True)  # left by a kill
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft)
 
 
 @contextmanager

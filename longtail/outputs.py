@@ -9,15 +9,15 @@ line is added before the file gets its name, so a kill leaves no file unaccounte
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from longtail.errors import UserError
 from longtail.files import atomic_write, draft_of, synced
 
+_Name = str | bytes | os.PathLike[str]
 _HEADER = b"# The files that longtail wrote here, and so may replace."
 
 
@@ -46,26 +46,39 @@ class Outputs:
     >>> outputs = Outputs(folder, "predict", inputs=images)
     >>> outputs.check([folder / "predictions.json"])  # before any work
     >>> outputs.write_bytes(folder / "predictions.json", content)
-    >>> outputs.remove_all(keep=[folder / "predictions.json"])  # what an earlier call left
+    >>> outputs.remove_stale()  # what an earlier call wrote, and this one did not
 
     Args:
         command: names the manifest. One command never replaces another's files.
         inputs: files that must survive, even if this command wrote them.
         option: what the user changes to write somewhere else, for messages.
+        durable: whether each write waits for the disk, and so survives a power cut too.
     """
 
     def __init__(
         self,
         folder: Path,
         command: str,
-        inputs: Iterable[str | os.PathLike[str]] = (),
+        inputs: Iterable[_Name] = (),
         option: str = "--output",
+        durable: bool = True,
     ) -> None:
         self.folder, self.command, self.option = folder, command, option
         self._manifest = folder / f".longtail-{command}"
-        self._inputs = list(inputs)
+        self._open: Callable[[Path, str], Any] = synced if durable else open
+        self._inputs: set[tuple[int, int]] = set()
+        self._written: dict[str, _Version] = {}
         self._adopted: list[tuple[str, _Version]] = []  # not yet in the manifest
+        self.protect(inputs)
         self._read_manifest()
+
+    def protect(self, inputs: Iterable[_Name]) -> None:
+        """Adds to the inputs, which are known under any spelling and through any link."""
+        self._inputs |= {_file_id(path) for path in inputs if os.path.exists(path)}
+
+    def recorded(self) -> list[Path]:
+        """The files that the command has written, whatever is there now."""
+        return [self.folder / name for name in self._versions]
 
     def has_record(self, path: Path) -> bool:
         """Whether the command has written a file of this name, whatever is there now."""
@@ -73,9 +86,10 @@ class Outputs:
 
     def owns(self, path: Path) -> bool:
         """Whether `path` is a file that the command wrote, as it wrote it."""
-        if path.is_symlink() or not path.is_file():
+        versions = self._versions.get(self._name(path))
+        if not versions or path.is_symlink() or not path.is_file():
             return False
-        return any(version.matches(path) for version in self._versions.get(self._name(path), ()))
+        return any(version.matches(path) for version in versions)
 
     def adopt(self, paths: Iterable[Path], grows: bool = False) -> None:
         """Takes over files that the caller has recognised as the command's, by their content.
@@ -114,7 +128,7 @@ class Outputs:
         """A file that becomes `path` once it is whole. With `grows`, it may be appended to."""
         self.check([path])
         with draft_of(path) as draft:
-            with synced(draft) as file:
+            with self._open(draft, "wb") as file:
                 yield file
             self.move_in(draft, path, grows)
 
@@ -141,6 +155,7 @@ class Outputs:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._record([*self._adopted, (self._name(path), version)])
         source.replace(path)
+        self._written[self._name(path)] = version
 
     def remove(self, path: Path) -> bool:
         """Deletes `path` if it is the command's own and no input, and says whether it did."""
@@ -150,6 +165,10 @@ class Outputs:
             self._record(self._adopted)
         path.unlink()
         return True
+
+    def remove_stale(self, keep: Iterable[Path] = ()) -> None:
+        """Deletes the command's files, except `keep` and those written through this object."""
+        self.remove_all([*keep, *(self.folder / name for name in self._written)])
 
     def remove_all(self, keep: Iterable[Path] = ()) -> None:
         """Deletes the command's files, except `keep`, and the sub-folders that this empties."""
@@ -162,22 +181,18 @@ class Outputs:
         present = [
             (name, version)
             for name, versions in self._versions.items()
-            if (self.folder / name).exists()
-            for version in versions
+            if os.path.exists(self.folder / name)
+            for version in ([self._written[name]] if name in self._written else versions)
         ]
         if self._manifest.exists():
             with atomic_write(self._manifest) as file:
                 file.write(_HEADER + _lines(present))
 
     def _name(self, path: Path) -> str:
-        return Path(os.path.abspath(path)).relative_to(os.path.abspath(self.folder)).as_posix()
-
-    @cached_property
-    def _input_ids(self) -> set[tuple[int, int]]:
-        return {_file_id(path) for path in self._inputs if os.path.exists(path)}
+        return os.path.relpath(path, self.folder)
 
     def _is_input(self, path: Path) -> bool:
-        return path.exists() and _file_id(path) in self._input_ids
+        return path.exists() and _file_id(path) in self._inputs
 
     def _refusal(self, path: Path) -> UserError:
         reason = "has changed since longtail wrote it"
@@ -204,7 +219,7 @@ class Outputs:
         if not self._manifest.exists():
             with atomic_write(self._manifest) as file:
                 file.write(_HEADER)
-        with synced(self._manifest, "ab") as file:
+        with self._open(self._manifest, "ab") as file:
             file.write(_lines(entries))
         for name, version in entries:
             self._versions.setdefault(name, set()).add(version)
@@ -216,6 +231,6 @@ def _lines(entries: Iterable[tuple[str, _Version]]) -> bytes:
     return "".join(f"\n{json.dumps([name, *version])}" for name, version in entries).encode()
 
 
-def _file_id(path: str | os.PathLike[str]) -> tuple[int, int]:
+def _file_id(path: _Name) -> tuple[int, int]:
     status = os.stat(path)
     return status.st_dev, status.st_ino

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -94,7 +95,7 @@ def test_onnx_covers_every_model(name, tmp_path):
 def test_an_export_that_disagrees_is_not_kept(tmp_path, monkeypatch):
     detect = stock_format.detect
     monkeypatch.setattr(
-        stock_format, "detect", lambda *a: detect(*a)._replace(boxes=detect(*a).boxes + 1)
+        stock_format, "detect", lambda *a: replace(detect(*a), boxes=detect(*a).boxes + 1)
     )
     with pytest.raises(UserError, match="was not kept"):
         export(checkpoint_of({}, tmp_path), tmp_path / "out", "detectron2")

@@ -11,7 +11,7 @@ from torchvision.ops import box_iou
 
 from longtail.cli import main
 from longtail.data.datasets import load_dataset
-from longtail.data.synthetic import CLASSES, object_centric_picture
+from longtail.data.synthetic import CLASSES, object_centric_image
 from longtail.mosaicos.pseudo_labels import job
 
 CLASSIFIER = "{NAME: test_resnet, SIZE: 48, EPOCHS: 40, IMS_PER_BATCH: 32, BASE_LR: 0.05}"
@@ -24,7 +24,7 @@ def pictures(tmp_path_factory):
     for name in CLASSES:
         (folder / name).mkdir()
         for number in range(8):
-            picture, boxes[folder / name / f"{number}.png"] = object_centric_picture(
+            picture, boxes[folder / name / f"{number}.png"] = object_centric_image(
                 name, 96, rng, (0.3, 0.5)
             )
             cv2.imwrite(folder / name / f"{number}.png", picture)
@@ -77,7 +77,7 @@ def test_the_boxes_fit_better_than_the_whole_picture(method, learned_run, pictur
     )
     print(f"{method}: IoU {ours:.2f}, whole picture {baseline:.2f}")
     assert len(dataset) > 80 and own_classes(dataset).all() and ours > 2 * baseline
-    assert [path.name for path in tmp_path.iterdir()] == ["labels.json"]
+    assert {path.name for path in tmp_path.iterdir()} == {"labels.json", ".longtail-pseudo-label"}
 
 
 def test_calibration_adds_boxes_and_relabelling_changes_classes(learned_run, pictures, tmp_path):

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from longtail.cli.arguments import at_least, refuse_to_overwrite
+from longtail.cli.arguments import at_least
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,6 +16,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from longtail.data.coco_lt import build_coco_lt
 
-    refuse_to_overwrite(args.output)
     images, instances = build_coco_lt(args.annotations, args.output, args.seed)
     print(f"{args.output} has {instances:,} instances in {images:,} images.")

@@ -3,17 +3,21 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from longtail.cli.arguments import add_set_option
+from longtail.cli.arguments import add_checkpoint_argument, add_set_option
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", help="such as a run's model_final.pth")
+    add_checkpoint_argument(parser)
     add("--output", type=Path, required=True, metavar="DIR")
     add(
         "--format", choices=("detectron2", "onnx"), default="detectron2", help="default %(default)s"
     )
-    add("--picture", help="to check the export on; default: a generated one")
+    add(
+        "--picture",
+        metavar="IMAGE",
+        help="to check the export on; default: a generated one",
+    )
     add_set_option(parser)
 
 

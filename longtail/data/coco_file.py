@@ -1,5 +1,6 @@
 """Writing COCO-format annotation files."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -11,11 +12,13 @@ import numpy as np
 
 from longtail.data.images import Size
 from longtail.data.records import Id
-from longtail.files import atomic_write
+from longtail.outputs import Outputs
+
+_START, _END = b'{"info":{"description":', b"\n]}\n"
 
 
 class CocoFile:
-    """Its objects wait on the disk, as there may be many millions."""
+    """Builds a file image by image. Its objects wait on the disk, as there may be millions."""
 
     def __init__(self, ids: Sequence[Id], names: Sequence[str], info: dict[str, Any]) -> None:
         self.ids, self.info = ids, info
@@ -48,10 +51,30 @@ class CocoFile:
             record |= {key: values[row] for key, values in columns.items()}
             self._objects.write(b",\n" + msgspec.json.encode(record))
 
-    def write(self, path: Path) -> None:
+    def write(self, outputs: Outputs, path: Path) -> None:
         head = {"info": self.info, "categories": self.categories, "images": self.images}
-        with atomic_write(path) as file, self._objects as objects:
+        with outputs.write(path) as file, self._objects as objects:
             file.write(msgspec.json.encode(head)[:-1] + b',"annotations":[')
             objects.seek(1)  # past the first comma
             shutil.copyfileobj(objects, file)
-            file.write(b"\n]}\n")
+            file.write(_END)
+
+
+def read_header(path: Path) -> dict[str, Any] | None:
+    """The info, categories and images of a file that `CocoFile` wrote, or else None.
+
+    A file that another program has saved again is laid out differently, and gives None.
+    """
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        if file.read(len(_START)) != _START:
+            return None
+        first_line = _START + file.readline()
+        file.seek(-len(_END), os.SEEK_END)
+        if file.read() != _END:
+            return None
+    try:
+        return msgspec.json.decode(first_line + b"]}", type=dict[str, Any])
+    except msgspec.DecodeError:
+        return None

@@ -11,13 +11,14 @@ from detectron2.utils import comm
 
 from longtail.checkpoint.run_folder import prediction_files
 from longtail.data.datasets import Dataset, object_labels
-from longtail.evaluation.found import Found, as_records
+from longtail.evaluation.found import as_records
 from longtail.evaluation.protocol import ClassFloors, Protocol
 from longtail.evaluation.results import encode_shard, join_shards, read_results
 from longtail.evaluation.scoring import Scorer, Scores, format_scores
 from longtail.inference.batched import consume_beside, detect_all, inference_mapper
 from longtail.modeling import LongTailRCNN
 from longtail.structures.classes import Classes
+from longtail.structures.predictions import Predictions
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def evaluate(
 
 
 def save_predictions(
-    found: Iterable[Found], dataset: Dataset, classes: Classes, path: Path
+    found: Iterable[Predictions], dataset: Dataset, classes: Classes, path: Path
 ) -> None:
     """Each process streams its share to a shard, and the first joins them."""
     store = dataset.store
@@ -64,17 +65,18 @@ def save_predictions(
     shards = [path.with_name(f".{path.name}.{rank}") for rank in range(comm.get_world_size())]
     path.parent.mkdir(parents=True, exist_ok=True)
     with shards[comm.get_rank()].open("wb") as file:
-        consume_beside(
-            found, lambda one: file.write(encode_shard(as_records(one, *ids, dataset.sizes)))
-        )
+        consume_beside(found, lambda one: file.write(encode_shard(as_records(one, *ids))))
     comm.synchronize()
     if comm.is_main_process():
         join_shards(shards, path)
 
 
 def _uncapped(
-    detect: Callable[..., Iterable[Found]], dataset: Dataset, classes: Classes, protocol: Protocol
-) -> Iterable[Found]:
+    detect: Callable[..., Iterable[Predictions]],
+    dataset: Dataset,
+    classes: Classes,
+    protocol: Protocol,
+) -> Iterable[Predictions]:
     """Each class's best detections in the whole set, however many that makes in one image.
 
     A first pass, with no masks, finds the score that each class's last one has. The second keeps
@@ -82,7 +84,7 @@ def _uncapped(
     """
     best = ClassFloors(len(classes))
     for found in detect(floors=lambda images: np.tile(best.floors, (len(images), 1)), masks=False):
-        best.add(found.classes, found.scores)
+        best.add(found.category, found.scores)
     everyones = ClassFloors(len(classes))
     for scores in comm.all_gather(best.scores()):
         everyones.merge(scores)

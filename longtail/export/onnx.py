@@ -1,11 +1,13 @@
-"""One ONNX graph from an RGB picture of any size to its detections.
+"""One ONNX graph from an RGB image of any size to its detections.
 
-The layers are the model's own. What joins them is restated for one picture, in operators that
+The layers are the model's own. What joins them is restated for one image, in operators that
 ONNX has, because the batched model's Python loops and integer shapes would be traced as constants.
 """
 
 import json
 import warnings
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +19,19 @@ from torch import Tensor, nn
 
 from longtail import ops
 from longtail.data.images import SHRINK_BY_AREA
-from longtail.export.check import Output
 from longtail.inference.detector import Detector
-from longtail.modeling import BoxPredictor
+from longtail.modeling import BoxPredictor, LongTailRCNN
+from longtail.structures.predictions import Predictions
+from longtail.torch_private import traced_shape
 
 FILES = ("model.onnx",)
+_OUTPUTS = ["boxes", "classes", "scores"]
 
 
 def write(detector: Detector, folder: Path, bgr: np.ndarray) -> None:
     import onnx
 
-    outputs = ["boxes", "classes", "scores", *["masks"] * detector.cfg.MODEL.MASK_ON]
+    outputs = [*_OUTPUTS, "masks"] if detector.cfg.MODEL.MASK_ON else _OUTPUTS
     axes = {"image": {0: "height", 1: "width"}} | {name: {0: "detections"} for name in outputs}
     path, image = folder / "model.onnx", torch.from_numpy(bgr[..., ::-1].copy())
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
@@ -42,27 +46,43 @@ def write(detector: Detector, folder: Path, bgr: np.ndarray) -> None:
             dynamo=False,
         )
     model = onnx.load(path)
-    onnx.helper.set_model_props(model, {"classes": json.dumps(detector.class_names)})
+    metadata = {"classes": detector.class_names, "thresholds": detector.class_thresholds().tolist()}
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     onnx.save(model, path)
 
 
-def detect(folder: Path, bgr: np.ndarray) -> Output:
+def detect(folder: Path, bgr: np.ndarray) -> Predictions:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(
         folder / "model.onnx", providers=["CPUExecutionProvider"]
     )
-    return Output(*session.run(None, {"image": bgr[..., ::-1].copy()}))
+    boxes, classes, scores, *masks = session.run(None, {"image": bgr[..., ::-1].copy()})
+    return Predictions.from_corners(np.zeros_like(classes), classes, boxes, scores, *masks)
+
+
+def earlier_export(folder: Path) -> Iterator[Path]:
+    """Recognises an export that has no manifest, by its content."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    with suppress(OSError, DecodeError):
+        model = onnx.load(folder / "model.onnx", load_external_data=False)
+        outputs = [output.name for output in model.graph.output[:3]]
+        keys = [prop.key for prop in model.metadata_props[:1]]
+        if (model.producer_name, keys, outputs) == ("pytorch", ["classes"], _OUTPUTS):
+            yield folder / "model.onnx"
 
 
 class _Graph(nn.Module):
     def __init__(self, detector: Detector) -> None:
         super().__init__()
+        assert isinstance(detector.model, LongTailRCNN)
         self.model, self.input = detector.model, detector.cfg.INPUT
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         model, heads = self.model, self.model.roi_heads
-        original = torch._shape_as_tensor(image)[:2]
+        original = traced_shape(image)[:2]
         size = self._fit(original)
         outputs = model.backbone(self._prepare(image, original, size))
         maps = [outputs[name] for name in model.levels]
@@ -90,10 +110,10 @@ class _Graph(nn.Module):
             by_stage.append(predictor.scores(x))
             by_class = _every_classes_boxes(predictor, x, boxes, size)
             boxes = by_class[by_stage[-1].argmax(1), torch.arange(x.shape[0])]
-        scores, (least, overlap, cap) = torch.stack(by_stage).mean(0).T, predictor.selection
-        classes, regions = _Suppress.apply(by_class, scores, cap, overlap, least).unbind(1)
-        scores, order = _best(scores[classes, regions], cap)
-        return by_class[classes[order], regions[order]], classes[order], scores
+        scores, (min_score, max_iou, cap) = torch.stack(by_stage).mean(0).T, predictor.selection
+        classes, rois = _Suppress.apply(by_class, scores, cap, max_iou, min_score).unbind(1)
+        scores, order = _best(scores[classes, rois], cap)
+        return by_class[classes[order], rois[order]], classes[order], scores
 
     def _fit(self, size: Tensor) -> Tensor:
         if not self.input.MIN_SIZE_TEST:
@@ -142,12 +162,12 @@ def _clip(boxes: Tensor, size: Tensor) -> Tensor:
     return torch.minimum(boxes.clamp(min=0), size.flip(0).repeat(2).float())
 
 
-def _best(scores: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    return scores.topk(torch._shape_as_tensor(scores)[0].clamp(max=most))  # type: ignore[arg-type]
+def _best(scores: Tensor, max_count: int) -> tuple[Tensor, Tensor]:
+    return scores.topk(traced_shape(scores)[0].clamp(max=max_count))  # type: ignore[arg-type]
 
 
 def _every_classes_boxes(predictor: BoxPredictor, x: Tensor, boxes: Tensor, size: Tensor) -> Tensor:
-    """[classes, regions, 4], by the folded regressors."""
+    """[classes, RoIs, 4], by the folded regressors."""
     deltas = F.linear(x, **predictor.bbox_pred.fold(predictor.bbox_pred.state_dict()))
     moved = predictor.transform.apply_deltas(deltas, boxes).reshape(-1, predictor.num_classes, 4)
     return _clip(moved, size).transpose(0, 1)
@@ -158,21 +178,25 @@ class _Suppress(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        _: Any, boxes: Tensor, scores: Tensor, most: int, overlap: float, least: float
+        _: Any, boxes: Tensor, scores: Tensor, max_count: int, overlap: float, least: float
     ) -> Tensor:
-        return torch.zeros(
-            1, 2, dtype=torch.long
-        )  # tracing needs a value, and keeps only `symbolic`
+        # Tracing needs a value, and keeps only `symbolic`.
+        return torch.zeros(1, 2, dtype=torch.long)
 
     @staticmethod
     def symbolic(
-        graph: Any, boxes: Any, scores: Any, most: int, overlap: float, least: float
+        graph: Any, boxes: Any, scores: Any, max_count: int, max_iou: float, min_score: float
     ) -> Any:
         def constant(*values: float) -> Any:
             return graph.op("Constant", value_t=torch.tensor(values))
 
         scores = graph.op("Unsqueeze", scores, constant(1))
         kept = graph.op(
-            "NonMaxSuppression", boxes, scores, constant(most), constant(overlap), constant(least)
+            "NonMaxSuppression",
+            boxes,
+            scores,
+            constant(max_count),
+            constant(max_iou),
+            constant(min_score),
         )
         return graph.op("Gather", kept, constant(0, 2), axis_i=1)

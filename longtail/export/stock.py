@@ -2,22 +2,24 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import yaml
-from detectron2.config import get_cfg
+from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import build_model
 from torch import Tensor
 
 from longtail.config import as_dict, flatten
 from longtail.errors import UserError
-from longtail.export.check import Output
+from longtail.export.check import from_instances
 from longtail.inference.detector import Detector
 from longtail.modeling import BoxPredictor, SharedLinear
 from longtail.modeling.losses.softmax import CrossEntropy
+from longtail.structures.predictions import Predictions
 
 FILES = ("config.yaml", "model.pth", "classes.json")
 _MAIN_ONLY = (
@@ -34,6 +36,26 @@ def write(detector: Detector, folder: Path, _: np.ndarray) -> None:
     (folder / "config.yaml").write_text(yaml.safe_dump(_config(detector), default_flow_style=None))
     torch.save({"model": _state(detector)}, folder / "model.pth")
     (folder / "classes.json").write_text(json.dumps(detector.class_names))
+
+
+def earlier_export(folder: Path) -> Iterator[Path]:
+    """Recognises an export that has no manifest: each file is as `write` makes it, and they fit."""
+    config, weights, classes = (folder / name for name in FILES)
+    with suppress(Exception):  # they may be anyone's files, of any content
+        values = yaml.safe_load(text := config.read_text())
+        is_ours = values["VERSION"] == 2 and values["MODEL"]["WEIGHTS"] == weights.name
+        if not is_ours or text != yaml.safe_dump(values, default_flow_style=None):
+            return
+        yield config
+        count = values["MODEL"].get("ROI_HEADS", {}).get("NUM_CLASSES", 80)
+        with suppress(Exception):
+            names = json.loads(text := classes.read_text())
+            if len(names) == count and text == json.dumps(list(map(str, names))):
+                yield classes
+        content = torch.load(weights, weights_only=True, mmap=True)
+        rows = {len(v) for key, v in content["model"].items() if key.endswith("cls_score.bias")}
+        if list(content) == ["model"] and rows == {count + 1}:
+            yield weights
 
 
 def _obstacles(detector: Detector) -> Iterator[str]:
@@ -102,11 +124,14 @@ def _state(detector: Detector) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def detect(folder: Path, bgr: np.ndarray) -> Output:
+def detect(folder: Path, bgr: np.ndarray) -> Predictions:
     cfg = get_cfg()
-    cfg.merge_from_file(str(folder / "config.yaml"))
+    # Not merge_from_file, whose iopath logs a traceback where its telemetry is missing.
+    cfg.merge_from_other_cfg(CfgNode(yaml.safe_load((folder / "config.yaml").read_text())))
     cfg.MODEL.DEVICE = "cpu"
     model = build_model(cfg).eval()
     model.load_state_dict(torch.load(folder / "model.pth")["model"])
     image = torch.from_numpy(bgr[..., :: -1 if cfg.INPUT.FORMAT == "RGB" else 1].copy())
-    return Output.of(model.inference([{"image": image.permute(2, 0, 1)}], do_postprocess=False)[0])
+    return from_instances(
+        model.inference([{"image": image.permute(2, 0, 1)}], do_postprocess=False)[0]
+    )

@@ -23,10 +23,11 @@ from longtail.data.datasets import ImageFiles
 from longtail.data.images import fit
 from longtail.data.loader import InferenceBatches, load_ahead
 from longtail.data.mapper import Mapper
-from longtail.evaluation.found import Found, to_original
+from longtail.inference.postprocess import to_original
 from longtail.modeling import DetectionModel
 from longtail.structures.batch import Batch, Sample
 from longtail.structures.detections import Detections
+from longtail.structures.predictions import Predictions
 
 T = TypeVar("T")
 
@@ -78,7 +79,7 @@ def detect_all(
     floors: Callable[[list[int]], np.ndarray] | None = None,
     masks: bool = True,
     is_chunk: bool = False,
-) -> Iterator[Found]:
+) -> Iterator[Predictions]:
     """This process's share of the detections, in batches in no set order.
 
     Args:
@@ -100,11 +101,11 @@ def detect_all(
         mine = mine[comm.get_rank() :: comm.get_world_size()]
     progress = Progress(f"Detecting in {files.name}", sum(len(batches.groups[n]) for n in mine))
     loader = load_ahead(batches, mine, cfg.DATALOADER.NUM_WORKERS, device)
-    with _evaluating(model), closing(loader):
+    with evaluating(model), closing(loader):
         if is_shared and batches.groups:
             checked_layers(model, cfg, batches(0)[1].to(device)).agree()
         # A GPU is given the next batch before the host reads this one, and so never waits.
-        deferred, unread = Deferred(device), deque[Callable[[], Found]]()
+        deferred, unread = Deferred(device), deque[Callable[[], Predictions]]()
         for images, batch in loader:
             batch, thresholds = batch.to(device), None
             if floors:
@@ -118,7 +119,7 @@ def detect_all(
 
 
 @contextmanager
-def _evaluating(model: DetectionModel) -> Iterator[None]:
+def evaluating(model: DetectionModel) -> Iterator[None]:
     was_training, searched = model.training, torch.backends.cudnn.benchmark
     model.eval()
     # There are many shapes and few batches of each, so cuDNN's search would not pay.

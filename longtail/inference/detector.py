@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, overload
 
 import numpy as np
-import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import detector_postprocess
 from detectron2.structures import Instances
@@ -16,14 +15,14 @@ from longtail.acceleration.device import choose_device
 from longtail.checkpoint.models import load_model
 from longtail.checkpoint.weight_files import read_weights
 from longtail.config import apply_overrides, from_dict, stages_of, validate
-from longtail.data.images import ImageFile, fit, resize
+from longtail.data.images import ImageFile, to_eight_bits
 from longtail.errors import UserError
-from longtail.inference.batched import detect_batch, inference_mapper
-from longtail.modeling import LongTailRCNN
-from longtail.structures.batch import Sample, collate
+from longtail.inference.streaming import Loaded, detect_stream
+from longtail.modeling import DetectionModel
 from longtail.structures.classes import Classes
 
 Input = str | os.PathLike[str] | Image.Image | np.ndarray
+DEFAULT_THRESHOLD = 0.3  # for a checkpoint that has none of its own
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,11 @@ class Detector:
     >>> [detector.class_names[label] for label in found.pred_classes]
     """
 
-    model: LongTailRCNN
+    model: DetectionModel
     cfg: CfgNode
     classes: Classes
+    thresholds: dict[str, float] = field(default_factory=dict)
+    """Each class's minimum score, by name, as chosen on the run's validation set."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> "Detector":
@@ -56,29 +57,34 @@ class Detector:
     def class_names(self) -> list[str]:
         return self.classes.names
 
-    @overload
-    def __call__(self, images: Input, threshold: float = ...) -> Instances: ...
-    @overload
-    def __call__(self, images: list[Input], threshold: float = ...) -> list[Instances]: ...
+    def class_thresholds(self, threshold: float | None = None) -> np.ndarray:
+        """Each class's minimum score: `threshold` if it is given, or else the checkpoint's own."""
+        if threshold is not None:
+            return np.full(len(self.classes), threshold, float)
+        return np.array([self.thresholds.get(name, DEFAULT_THRESHOLD) for name in self.class_names])
 
-    def __call__(self, images: Any, threshold: float = 0.3) -> Any:
-        """What scores `threshold` or more, best first, on the CPU, in the picture's own pixels.
+    @overload
+    def __call__(self, images: Input, threshold: float | None = ...) -> Instances: ...
+    @overload
+    def __call__(self, images: list[Input], threshold: float | None = ...) -> list[Instances]: ...
 
-        A picture is a path, a PIL image, or an array of bytes [height, width, 3] in RGB order.
-        `pred_boxes`, `scores`, `pred_classes` and `pred_masks` are as in detectron2.
+    def __call__(self, images: Any, threshold: float | None = None) -> Any:
+        """The detections that reach their threshold, best first, on the CPU, in the image's pixels.
+
+        An image is a path, a PIL image, or a uint8 array [height, width, 3] in RGB order. A list
+        is run in batches. `pred_boxes`, `scores`, `pred_classes` and `pred_masks` are as in
+        detectron2.
         """
-        if isinstance(images, list | tuple):
-            return [self(image, threshold) for image in images]
-        pixels, mapper, device = _as_bgr(images), inference_mapper(self.cfg), self.model.device
-        side = self.cfg.INPUT.MIN_SIZE_TEST
-        height, width = fit(np.array(pixels.shape[:2]), side, mapper.longest_side).tolist()
-        sample = Sample(mapper.colours(resize(pixels, (height, width))))
-        batch = collate([sample], self.model.backbone.size_divisibility).to(device)
-        found = detect_batch(self.model, self.cfg, batch, min_score=threshold)
-        with torch.no_grad():
-            return detector_postprocess(found.instances(0, (height, width)), *pixels.shape[:2]).to(
-                "cpu"
-            )
+        if not isinstance(images, list | tuple):
+            return self([images], threshold)[0]
+        thresholds, results = self.class_thresholds(threshold), {}
+        loaded = (Loaded.of(self.cfg, n, _as_bgr(image)) for n, image in enumerate(images))
+        for detected in detect_stream(self.model, self.cfg, loaded, min_score=thresholds.min()):
+            found = detected.above(thresholds).found
+            for row, image in enumerate(detected.images):
+                instances = found.instances(row, image.pixels.shape[:2])
+                results[image.number] = detector_postprocess(instances, *image.size).to("cpu")
+        return [results[number] for number in range(len(images))]
 
 
 def _as_bgr(image: Input) -> np.ndarray:
@@ -86,14 +92,14 @@ def _as_bgr(image: Input) -> np.ndarray:
         return ImageFile.open(os.fspath(image)).pixels()
     if isinstance(image, Image.Image):
         image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # 16 bits, which converting would clip to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode.startswith(("I", "F")):  # over 8 bits, which converting would clip to white
+            image = Image.fromarray(to_eight_bits(np.asarray(image)))
         image = np.asarray(image.convert("RGB"))
     if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,):
         kind = (
             f"{image.dtype} {list(image.shape)}" if isinstance(image, np.ndarray) else type(image)
         )
         raise UserError(
-            f"A picture is a path, a PIL image or a uint8 RGB [H, W, 3] array, not {kind}."
+            f"An image is a path, a PIL image or a uint8 RGB [H, W, 3] array, not {kind}."
         )
     return image[..., ::-1].copy()

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -12,42 +12,45 @@ import torch
 
 from longtail.console import Progress
 from longtail.data.cache import load_store
-from longtail.data.coco_file import CocoFile
-from longtail.data.datasets import is_annotation_file, load_dataset
+from longtail.data.coco_file import CocoFile, read_header
+from longtail.data.datasets import load_dataset
 from longtail.data.images import Size, SkippedImages
-from longtail.data.loader import load_ahead
 from longtail.data.stream import Stream
 from longtail.data.transforms import Pipeline, ResizeShortestEdge
-from longtail.drawing import contact_sheet, draw_labels, save_image
+from longtail.data.workers import load_ahead
+from longtail.drawing import contact_sheet, decode_own_jpeg, draw_labels, encode_image
 from longtail.errors import UserError
 from longtail.mosaicos.mosaic import Mosaics
-from longtail.mosaicos.object_centric import ObjectCentric, class_folders, find_object_centric
-from longtail.mosaicos.tiles import Tiles, choose_tiles
+from longtail.mosaicos.object_centric import class_folders, find_object_centric
+from longtail.mosaicos.tiles import FixedTiles, LabelledTiles, Tiles, fixed_boxes
+from longtail.outputs import Outputs
 from longtail.structures.classes import Category
 
 logger = logging.getLogger(__name__)
 
+_DESCRIPTION = "Mosaics of object-centric"
+
 
 def open_tiles(
     sources: Sequence[str], annotations: Path | None, boxes: str, crop: float
-) -> tuple[Tiles, list[Category]]:
-    """With no `annotations`, the classes are the pseudo-label file's, or the folders' names."""
+) -> tuple[Tiles, list[Category], np.ndarray]:
+    """Returns the tiles, their categories and their images' paths.
+
+    With no `annotations`, the classes are the pseudo-label file's, or the folders' names.
+    """
     if not 0 < crop <= 1:
         raise UserError(f"--crop must be above 0 and at most 1, not {crop}.")
     categories = load_store(annotations).categories if annotations else []
-    if len(sources) == 1 and is_annotation_file(sources[0]):
-        boxes, categories = sources[0], categories or load_dataset(sources[0]).store.categories
-    else:
-        folders = sorted({name for source in sources for name in class_folders(Path(source))})
-        categories = categories or [Category(n, name) for n, name in enumerate(folders, 1)]
-    names = [category.name for category in categories]
-
-    def find_images() -> ObjectCentric:
-        images = find_object_centric(sources, categories)
-        logger.info(images.coverage(names))
-        return images
-
-    return choose_tiles(boxes, crop, names, find_images), categories
+    if len(sources) == 1 and (sources[0].endswith(".json") or os.path.isfile(sources[0])):
+        dataset = load_dataset(sources[0])
+        categories = categories or dataset.store.categories
+        tiles = LabelledTiles(dataset, [category.name for category in categories])
+        return tiles, categories, dataset.paths
+    folders = sorted({name for source in sources for name in class_folders(Path(source))})
+    categories = categories or [Category(n, name) for n, name in enumerate(folders, 1)]
+    images = find_object_centric(sources, categories)
+    logger.info(images.coverage([category.name for category in categories]))
+    return FixedTiles(images, fixed_boxes(boxes, crop)), categories, images.paths
 
 
 def mosaic_stream(
@@ -73,29 +76,61 @@ def write_mosaics(
     side: int,
     seed: int,
     count: int | None,
+    inputs: Sequence[str | bytes | Path] = (),
 ) -> int:
-    """Writes images/, annotations.json and preview.jpg. Returns the number of mosaics."""
+    """Writes images/, annotations.json and preview.jpg. Returns the number of mosaics.
+
+    `inputs` are the files that the tiles and the categories were read from.
+    """
     stream, names = mosaic_stream(tiles, grid, same_class, side, seed), [c.name for c in categories]
     count = count or len(stream.locate(0)[0].entries)
-    info = {"description": "Mosaics of object-centric pictures. The boxes are pseudo-labels."}
+    annotations, preview = folder / "annotations.json", folder / "preview.jpg"
+    outputs = Outputs(folder, "mosaic", inputs, durable=False)
+    if not outputs.has_record(annotations):
+        outputs.adopt(_earlier_mosaics(annotations, preview))
+    outputs.check([annotations, preview, *(folder / _file_name(n) for n in range(count))])
+
+    info = {"description": f"{_DESCRIPTION} images. The boxes are pseudo-labels."}
     file = CocoFile([category.id for category in categories], names, info)
     progress, skipped = Progress("Stitching", count), SkippedImages()
-    stitch, workers = partial(_stitch, stream, folder), os.cpu_count() or 1
+    stitch, workers = partial(_stitch, stream), os.cpu_count() or 1
     with closing(load_ahead(stitch, range(count), workers, torch.device("cpu"))) as mosaics:
-        for name, size, boxes, classes, broken in mosaics:
-            file.add(name, size, boxes, classes.tolist())
+        for position, (jpeg, size, boxes, classes, broken) in enumerate(mosaics):
+            outputs.write_bytes(folder / _file_name(position), jpeg)
+            file.add(_file_name(position), size, boxes, classes.tolist())
             skipped.report(broken)
             progress.advance()
-    file.write(folder / "annotations.json")
-    save_image(folder / "preview.jpg", contact_sheet(previews(stream, names, min(count, 12)), 4))
+    sheet = contact_sheet(previews(stream, names, min(count, 12)), 4)
+    outputs.write_bytes(preview, encode_image(sheet))
+    file.write(outputs, annotations)
+    outputs.remove_stale()
     return count
 
 
+def _file_name(position: int) -> str:
+    return f"images/{position + 1:07d}.jpg"
+
+
 def _stitch(
-    stream: Stream, folder: Path, position: int
-) -> tuple[str, Size, np.ndarray, np.ndarray, dict[str, str]]:
+    stream: Stream, position: int
+) -> tuple[bytes, Size, np.ndarray, np.ndarray, dict[str, str]]:
     broken: dict[str, str] = {}
-    sample, name = stream.sample(position, broken), f"images/{position + 1:07d}.jpg"
-    save_image(folder / name, sample.image)
+    sample = stream.sample(position, broken)
     height, width, _ = sample.image.shape
-    return name, (height, width), sample.boxes, sample.classes, broken
+    return encode_image(sample.image), (height, width), sample.boxes, sample.classes, broken
+
+
+def _earlier_mosaics(annotations: Path, preview: Path) -> Iterator[Path]:
+    """Recognises output that has no manifest, by its content."""
+    header = read_header(annotations)
+    if not header or not str(header["info"]["description"]).startswith(_DESCRIPTION):
+        return
+    yield annotations
+    for position, record in enumerate(header["images"]):
+        path = annotations.parent / _file_name(position)
+        image = decode_own_jpeg(path)
+        if image is not None and image.shape[:2] == (record["height"], record["width"]):
+            yield path
+    sheet = decode_own_jpeg(preview)
+    if sheet is not None and sheet[:4].mean() > 250:  # its white margin
+        yield preview

@@ -9,7 +9,7 @@ import numpy as np
 from longtail.checkpoint.run_folder import PSEUDO_LABELS
 from longtail.data.image_names import find_images
 from longtail.data.images import ImageFile
-from longtail.drawing import Colour, draw
+from longtail.drawing import Color, draw
 from longtail.errors import UserError
 from longtail.evaluation.errors import Verdict
 from longtail.mosaicos.mosaic_files import mosaic_stream, previews
@@ -38,10 +38,10 @@ def mistakes(analysis: Analysis) -> dict[str, list[Photo]]:
     group = next((key for key in FREQUENCY_GROUPS if key in present), "")
     names, in_group = [category.name for category in store.categories], analysis.groups == group
 
-    def photo(image: int, box: np.ndarray, colour: Colour, caption: str) -> Photo:
+    def photo(image: int, box: np.ndarray, color: Color, caption: str) -> Photo:
         height, width = store.sizes[image].tolist()
         picture = ImageFile.open(os.fsdecode(paths[image]), (height, width) if height else None)
-        return Photo(caption, _jpeg(_close_up(picture.pixels(), box, colour)))
+        return Photo(caption, _jpeg(_close_up(picture.pixels(), box, color)))
 
     misses, alarms = [], []
     lost = np.flatnonzero((errors.objects > Verdict.CORRECT) & in_group[store.category])
@@ -73,7 +73,7 @@ def _worst(rows: np.ndarray, badness: np.ndarray, category: np.ndarray) -> np.nd
     return rows[order[np.sort(np.unique(category[order], return_index=True)[1])[:_COUNT]]]
 
 
-def _close_up(picture: np.ndarray, box: np.ndarray, colour: Colour) -> np.ndarray:
+def _close_up(picture: np.ndarray, box: np.ndarray, color: Color) -> np.ndarray:
     """A square round `box`, which is x, y, width, height."""
     scale = _SIDE / min(max(1.5 * box[2:].max(), 48), 1.04 * max(picture.shape))
     shift = _SIDE / 2 - scale * (box[:2] + box[2:] / 2)
@@ -82,7 +82,7 @@ def _close_up(picture: np.ndarray, box: np.ndarray, colour: Colour) -> np.ndarra
     move = np.column_stack([scale * np.eye(2), shift])
     square = cv2.warpAffine(picture, move, (_SIDE, _SIDE), borderValue=(245, 243, 242))
     corners = np.concatenate([box[:2], box[:2] + box[2:].clip(0)]) * scale + np.tile(shift, 2)
-    return draw(square, corners[None], [colour])
+    return draw(square, corners[None], [color])
 
 
 def sample_mosaics(run: SavedRun, pictures: ObjectCentric | None) -> list[Photo]:

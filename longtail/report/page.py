@@ -10,10 +10,10 @@ import jinja2
 from longtail.console import printable
 from longtail.errors import UserError
 from longtail.evaluation.scoring import HEADLINE, KIND_NAMES
-from longtail.files import atomic_write
 from longtail.report import diagnostics, gallery
 from longtail.report.class_table import ClassTable, as_csv
 from longtail.report.comparison import RESAMPLES, compare
+from longtail.report.files import check_report
 from longtail.report.findings import findings
 from longtail.report.saved_run import Analysis, SavedRun
 
@@ -54,6 +54,7 @@ class Section:
 
 def write_report(folders: Sequence[Path], output: Path) -> None:
     """Writes the page, and its table of classes beside it as CSV."""
+    outputs = check_report(output)
     runs = [SavedRun(folder) for folder in folders]
     if len({run.name for run in runs}) < len(runs):
         for number, (run, folder) in enumerate(zip(runs, folders, strict=True), 1):
@@ -79,6 +80,5 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
         headline=HEADLINE,
         kinds=KIND_NAMES,
     )
-    for path, content in ((output, page.encode()), (output.with_suffix(".csv"), table)):
-        with atomic_write(path) as file:
-            file.write(content)
+    outputs.write_bytes(output, page.encode())
+    outputs.write_bytes(output.with_suffix(".csv"), table)

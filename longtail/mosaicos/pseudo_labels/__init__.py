@@ -1,5 +1,5 @@
-"""Labelling object-centric pictures with a trained detector."""
+"""Labelling object-centric images with a trained detector."""
 
-from longtail.mosaicos.pseudo_labels.job import LABELLING_OVERRIDES, label_images
+from longtail.mosaicos.pseudo_labels.job import LABELLING_OVERRIDES, check_output, label_images
 
-__all__ = ["LABELLING_OVERRIDES", "label_images"]
+__all__ = ["LABELLING_OVERRIDES", "check_output", "label_images"]
