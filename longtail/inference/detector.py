@@ -17,12 +17,12 @@ from longtail.checkpoint.weight_files import read_weights
 from longtail.config import apply_overrides, from_dict, stages_of, validate
 from longtail.data.images import ImageFile, to_eight_bits
 from longtail.errors import UserError
+from longtail.evaluation.thresholds import DEFAULT_THRESHOLD
 from longtail.inference.streaming import Loaded, detect_stream
 from longtail.modeling import DetectionModel
 from longtail.structures.classes import Classes
 
 Input = str | os.PathLike[str] | Image.Image | np.ndarray
-DEFAULT_THRESHOLD = 0.3  # for a checkpoint that has none of its own
 
 
 @dataclass(frozen=True)
