@@ -42,6 +42,7 @@ from longtail.engine.run_data import RunData
 from longtail.engine.step import training_step
 from longtail.engine.testing import save_predictions
 from longtail.inference.batched import checked_layers, detect_all
+from longtail.outputs import Outputs
 
 Counts = tuple[int, ...]
 """How many distinct batches there are, and how many steps warm up and are timed."""
@@ -220,8 +221,8 @@ def our_inference(settings: dict[str, Any], warm: int, timed: int) -> Measuremen
     def run(count: int) -> None:
         first = ImageFiles("the images", dataset.paths[:count], dataset.sizes[:count])
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "predictions.json")
-            save_predictions(detect_all(model, cfg, first), dataset, data.classes, path)
+            outputs, path = Outputs(Path(folder), "train"), Path(folder, "predictions.json")
+            save_predictions(detect_all(model, cfg, first), dataset, data.classes, outputs, path)
 
     measured = time_inference(run, warm, timed)
     require_whole(checked_layers(model, cfg, data.batches(cfg, 0, 32)(0).parts[0]))

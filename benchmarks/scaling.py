@@ -86,13 +86,12 @@ class Commands:
         if not folder.exists():
             store = load_store(annotations)
             cfg = as_dict(load_config("lvis_v1/r50_cab", ["DATASETS.TEST", str(annotations)]))
-            run_folder.Description(cfg, count_classes([store]), str(folder), trained=False).write(
-                folder
-            )
+            outputs, classes = run_folder.outputs_in(folder), count_classes([store])
+            run_folder.Description(cfg, classes, str(folder), trained=False).write(outputs)
             (predictions,) = run_folder.prediction_files(folder, [str(annotations)])
             predictions.symlink_to(self.inputs.results(count))
             scores = Scorer(store, Protocol.of(store))(read_results(predictions, store))
-            run_folder.write_results(folder, {str(annotations): scores})
+            run_folder.write_json(outputs, folder / run_folder.RESULTS, {str(annotations): scores})
         return ["report", *[folder] * runs, "--output", self.out / "report.html"]
 
     def all(self) -> dict[str, tuple[int, Callable[[int], list[Any]]]]:

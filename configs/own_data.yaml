@@ -1,5 +1,5 @@
 # A start for your own data. Set DATASETS.TRAIN, DATASETS.TEST and DATASETS.IMAGE_ROOT,
-# and DATASETS.OBJECT_CENTRIC if you have plain pictures of the classes.
+# and DATASETS.OBJECT_CENTRIC if you have object-centric images of the classes.
 _BASE_: [parts/r50_fpn.yaml, parts/best.yaml]
 SOLVER:
   MAX_ITER: auto

@@ -1,5 +1,6 @@
 # All three stages in seconds, to try a dataset or an installation. It learns nothing.
-# Set DATASETS.TRAIN, DATASETS.TEST, DATASETS.IMAGE_ROOT and DATASETS.OBJECT_CENTRIC.
+# Set DATASETS.TRAIN, DATASETS.TEST and DATASETS.IMAGE_ROOT. With no DATASETS.OBJECT_CENTRIC,
+# the mosaic stage trains on scenes.
 _BASE_: [parts/r18_small.yaml, parts/cab.yaml]
 MODEL:
   WEIGHTS: ""
@@ -13,8 +14,8 @@ MODEL:
   ROI_MASK_HEAD: {NUM_CONV: 1, CONV_DIM: 8, POOLER_RESOLUTION: 4}
 INPUT: {MIN_SIZE_TRAIN: [48, 64], MAX_SIZE_TRAIN: 96, MIN_SIZE_TEST: 64, MAX_SIZE_TEST: 96}
 SOLVER: {IMS_PER_BATCH: 2, BASE_LR: 0.001, MAX_ITER: 6, STEPS: [], WARMUP_ITERS: 0, CHECKPOINT_PERIOD: 2}
-TEST.DETECTIONS_PER_IMAGE: 10
+TEST: {DETECTIONS_PER_IMAGE: 10, FIT_CAPS: []}
 STAGES:
   base: {}
-  mosaic: {INPUT.MOSAIC.SHARE: 1.0}
+  mosaic: {INPUT.MOSAIC: {SHARE: 1.0, OPTIONAL: True}}
   scenes: {}

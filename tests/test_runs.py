@@ -94,7 +94,10 @@ def test_eval_only_refuses_missing_or_mismatched_weights(
         ({"DATASETS.TRAIN": "lvis_v1_trian"}, "Did you mean lvis_v1_train"),
         ({"DATASETS.TEST": "gone.json"}, "gone.json"),
         ({"DATASETS.IMAGE_ROOT": "nowhere"}, "not in nowhere"),
-        ({"DATASETS.OBJECT_CENTRIC": ""}, "DATASETS.OBJECT_CENTRIC"),
+        (
+            {"DATASETS.OBJECT_CENTRIC": "", "STAGES.mosaic.INPUT.MOSAIC.OPTIONAL": False},
+            "DATASETS.OBJECT_CENTRIC",
+        ),
         ({"MODEL.DEVICE": "cuda:99"}, "MODEL.DEVICE"),
         ({"MODEL.ROI_HEADS.NUM_CLASSES": 80}, "there are 12 classes"),
         ({"STAGES.scenes.MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME": "seesaw"}, "Did you mean Seesaw"),

@@ -9,14 +9,16 @@ import torch
 from detectron2.config import CfgNode
 from torch import nn
 
+from longtail.checkpoint.run_folder import unused_path
 from longtail.checkpoint.weight_files import FINAL, FORMAT_VERSION, NewerFormat, read_file
 from longtail.config import as_dict
 from longtail.errors import UserError
-from longtail.files import atomic_write
+from longtail.outputs import Outputs
 from longtail.structures.classes import Classes
 
 logger = logging.getLogger(__name__)
 
+BEST = "model_best.pth"
 Checkpoint = dict[str, Any]
 
 
@@ -38,14 +40,14 @@ def make_checkpoint(
     }
 
 
-def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+def save_checkpoint(checkpoint: Checkpoint, outputs: Outputs, path: Path) -> None:
     if not torch.stack([value.sum().isfinite() for value in checkpoint["model"].values()]).all():
         raise UserError(
             f"Stage {checkpoint['stage']} diverged by step {checkpoint['step']}: its weights are "
             "not finite, and were not saved. Lower SOLVER.BASE_LR or set SOLVER.CLIP_GRADIENTS."
         )
     try:
-        with atomic_write(path) as file:
+        with outputs.write(path) as file:
             torch.save(checkpoint, file)
     except (OSError, RuntimeError) as error:  # torch wraps a failed write in the second
         cause = error if isinstance(error, OSError) else error.__context__ or error
@@ -63,7 +65,7 @@ class StageCheckpoints:
         return self.folder / f"model_{step:07d}.pth"
 
     def _periodic(self) -> list[Path]:
-        return sorted(self.folder.glob("model_[0-9]*.pth"), reverse=True)
+        return sorted(self.folder.glob("model_" + "[0-9]" * 7 + ".pth"), reverse=True)
 
     def newest_first(self) -> list[Path]:
         return [self.final] * self.final.exists() + self._periodic()
@@ -79,22 +81,19 @@ class StageCheckpoints:
                 logger.warning(f"{error} Going back to the checkpoint before it.")
         return None
 
-    def reopen(self, step: int) -> None:
+    def reopen(self, outputs: Outputs, step: int) -> None:
         """Prepares to train on from `step`, setting aside the files that claim to be later."""
-        for path in self.folder.glob(".*.pth.partial"):  # left by a kill during a save
+        for path in self.folder.glob(".longtail-*.pth.partial"):  # left by a kill during a save
             path.unlink()
-        for path in self._periodic():
+        was_resumed_from_final = step and not self.numbered(step).exists()
+        if was_resumed_from_final and self.final.exists():
+            outputs.move_in(self.final, self.numbered(step))
+        for path in self.newest_first():
             if path > self.numbered(step):
-                path.replace(path.with_suffix(".damaged"))
-        if self.final.exists():
-            was_resumed_from = step and not self.numbered(step).exists()
-            self.final.replace(
-                self.numbered(step) if was_resumed_from else self.final.with_suffix(".damaged")
-            )
+                path.rename(unused_path(path.with_suffix(".damaged")))
 
-    def save(self, checkpoint: Checkpoint, is_final: bool, keep: int) -> Path:
+    def save(self, checkpoint: Checkpoint, outputs: Outputs, is_final: bool, keep: int) -> None:
         path = self.final if is_final else self.numbered(checkpoint["step"])
-        save_checkpoint(checkpoint, path)
+        save_checkpoint(checkpoint, outputs, path)
         for old in self.newest_first()[keep:]:
-            old.unlink()
-        return path
+            outputs.remove(old)

@@ -3,6 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from longtail.cli.reporting import reporting
@@ -23,9 +24,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    import torch
-
-    from longtail.config import flatten, load_config, validate
+    from longtail.acceleration.device import uses_gpus
+    from longtail.checkpoint.moving import follow_run
+    from longtail.config import apply_overrides, flatten, load_config, validate
     from longtail.engine.launch import Cluster, launch
 
     if not args.config_file and not len(args.opts) % 2:
@@ -33,7 +34,10 @@ def run(args: Namespace) -> None:
     name, overrides = (
         (args.config_file, args.opts) if args.config_file else (args.opts[0], args.opts[1:])
     )
-    cfg = load_config(name, overrides)
+    cfg = load_config(name)
+    if args.resume and Path(name).is_file():
+        follow_run(cfg, Path(name).parent)
+    apply_overrides(cfg, overrides)
     validate(cfg)
     for key in overrides[::2]:
         if stages := [stage for stage, own in cfg.STAGES.items() if key in flatten(own)]:
@@ -42,22 +46,25 @@ def run(args: Namespace) -> None:
                 f"STAGES.{stages[0]}.{key} does."
             )
     cluster = Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
-    on_gpus = cfg.MODEL.DEVICE != "cpu" and torch.cuda.is_available()
-    launch(partial(_job, cfg, args.eval_only, args.resume), cluster, on_gpus)
+    launch(partial(_job, cfg, args.eval_only, args.resume), cluster, uses_gpus(cfg))
 
 
 def _job(cfg: Any, only_evaluates: bool, resume: bool) -> None:
     import torch
     from detectron2.utils import comm
 
-    from longtail.engine.eval_only import eval_only
+    from longtail.checkpoint.run_folder import REPORT
+    from longtail.engine.eval_only import eval_only, evaluation_folder
     from longtail.engine.interrupts import Interrupted
     from longtail.engine.run import train
-    from longtail.report import write_report
+    from longtail.report import check_report, write_report
 
     with reporting():
+        folder = Path(cfg.OUTPUT_DIR).expanduser()
+        folder = evaluation_folder(folder) if only_evaluates else folder
+        check_report(folder / REPORT)
         try:
-            folder = (eval_only if only_evaluates else train)(cfg, resume)
+            (eval_only if only_evaluates else train)(cfg, resume)
         except Interrupted as stop:
             sys.exit(stop.exit_code)
         except torch.OutOfMemoryError as error:
@@ -67,5 +74,5 @@ def _job(cfg: Any, only_evaluates: bool, resume: bool) -> None:
                 "TEST.IMS_PER_BATCH 1. --resume accepts both."
             ) from error
         if comm.is_main_process():
-            write_report([folder], folder / "report.html")
-            logger.info(f"The report is {folder / 'report.html'}.")
+            write_report([folder], folder / REPORT)
+            logger.info(f"The report is {folder / REPORT}.")

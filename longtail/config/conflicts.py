@@ -12,7 +12,7 @@ def conflicts(cfg: CfgNode) -> Iterator[str]:
     if not model.ROI_BOX_HEAD.NUM_FC + model.ROI_BOX_HEAD.NUM_CONV:
         yield "MODEL.ROI_BOX_HEAD.NUM_FC and NUM_CONV cannot both be 0."
     if int(model.ROI_HEADS.BATCH_SIZE_PER_IMAGE * model.ROI_HEADS.POSITIVE_FRACTION) < 1:
-        yield "MODEL.ROI_HEADS.POSITIVE_FRACTION leaves no room for a positive region."
+        yield "MODEL.ROI_HEADS.POSITIVE_FRACTION leaves no room for a foreground RoI."
     if set(model.LOSSES) == {"mask"} and (not model.MASK_ON or cfg.INPUT.MOSAIC.SHARE == 1):
         yield "MODEL.LOSSES has only the mask loss, and there are no masks to train on."
     if cfg.SOLVER.MAX_ITER == "auto" and cfg.SOLVER.LR_SCHEDULER_NAME != "WarmupCosineLR":

@@ -28,6 +28,7 @@ def get_cfg() -> CfgNode:
             "BOXES": "fixed",
             "CROP": 0.8,
             "TEACH": "all",
+            "OPTIONAL": False,
         }
     )
 
@@ -74,10 +75,12 @@ def get_cfg() -> CfgNode:
     )
 
     cfg.SOLVER.OPTIMIZER = "SGD"
+    cfg.SOLVER.AUTO_ITER_FACTOR = 1.0
     cfg.SOLVER.ACCUMULATE = 1
     cfg.SOLVER.KEEP_CHECKPOINTS = 2
     cfg.SOLVER.AMP.ENABLED = True
     cfg.TEST.IMS_PER_BATCH = 0
+    cfg.TEST.FIT_CAPS = ()
     cfg.TEST.METRICS = ()
     cfg.TEST.COUNT_BINS = ()
     cfg.TEST.NORCAL_GAMMA = 0.0

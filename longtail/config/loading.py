@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode
 
+from longtail.config.caps import keep_chosen_caps
 from longtail.config.defaults import get_cfg
 from longtail.config.keys import ADDED_KEYS
 from longtail.config.values import coerce
@@ -43,26 +44,33 @@ def load_config(name: str, overrides: Sequence[Any] = ()) -> CfgNode:
 def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> CfgNode:
     if len(overrides) % 2:
         raise UserError(f"Overrides are KEY VALUE pairs, and {overrides[-1]!r} has no value.")
+    chosen: list[str] = []
     for key, value in zip(overrides[::2], overrides[1::2], strict=True):
         if key.startswith("STAGES.") and key.split(".")[1] not in cfg.STAGES and key.count(".") > 1:
             known = ", ".join(cfg.STAGES) or "none"
             raise UserError(f"{key} names no stage of this config. It has: {known}.")
-        set_key(cfg, key, value)
+        chosen += set_key(cfg, key, value)
+    keep_chosen_caps(cfg, chosen)
     return cfg
 
 
-def set_key(cfg: CfgNode, key: str, value: Any) -> None:
-    """Sets a dotted key. A mapping sets the keys within it, and leaves the others."""
+def set_key(cfg: CfgNode, key: str, value: Any) -> list[str]:
+    """Sets a dotted key. A mapping sets the keys within it, and leaves the others.
+
+    Returns the keys that it set outside STAGES.
+    """
     path = key.split(".")
     if path[0] == "STAGES":
         _set_stage_key(cfg.STAGES, path[1:], value)
-        return
-    for leaf, typed in _leaves(key, value):
+        return []
+    leaves = dict(_leaves(key, value))
+    for leaf, typed in leaves.items():
         *parents, name = leaf.split(".")
         node = cfg
         for parent in parents:
             node = node.setdefault(parent, CfgNode())
         node[name] = typed
+    return list(leaves)
 
 
 def _set_stage_key(stages: CfgNode, path: list[str], value: Any) -> None:
@@ -158,8 +166,9 @@ def _merge_file(cfg: CfgNode, path: Path, children: tuple[Path, ...]) -> None:
     try:
         for base in coerce("_BASE_", content.pop("_BASE_", None), ()):
             _merge_file(cfg, _find(base, path.parent), (*children, path.resolve()))
-        for key, value in content.items():
-            set_key(cfg, str(key), value)
+        keys = [leaf for key, value in content.items() for leaf in set_key(cfg, str(key), value)]
+        if not path.resolve().is_relative_to(RECIPES.resolve()):
+            keep_chosen_caps(cfg, keys)
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
+from longtail.config.caps import CAPS
 from longtail.config.conflicts import conflicts
 from longtail.config.defaults import LOSSES
 from longtail.config.keys import ADDED_CHECKS
@@ -45,9 +46,10 @@ _WHOLE_RUN = (
     "MODEL.WEIGHTS",
     "OUTPUT_DIR",
     "SEED",
+    "TEST.FIT_CAPS",
 )
 
-_PER_REGION_NORMS = ("", "GN", "FrozenBN")  # batch statistics would count the padding
+_PER_ROI_NORMS = ("", "GN", "FrozenBN")  # batch statistics would count the padding
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "DATASETS.PROPOSAL_FILES_TEST": ((),),
@@ -63,7 +65,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
         "build_vit_pyramid_backbone",
     ),
     "MODEL.FPN.FUSE_TYPE": ("sum", "avg"),
-    "MODEL.FPN.NORM": (*_PER_REGION_NORMS, "BN", "SyncBN"),
+    "MODEL.FPN.NORM": (*_PER_ROI_NORMS, "BN", "SyncBN"),
     "MODEL.KEYPOINT_ON": (False,),
     "MODEL.LOAD_PROPOSALS": (False,),
     "MODEL.META_ARCHITECTURE": ("LongTailRCNN", "GeneralizedRCNN"),
@@ -74,7 +76,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "MODEL.RESNETS.RES5_DILATION": (1,),
     "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": ("smooth_l1",),
     "MODEL.ROI_BOX_HEAD.NAME": ("FastRCNNConvFCHead",),
-    "MODEL.ROI_BOX_HEAD.NORM": _PER_REGION_NORMS,
+    "MODEL.ROI_BOX_HEAD.NORM": _PER_ROI_NORMS,
     "MODEL.ROI_BOX_HEAD.POOLER_TYPE": ("ROIAlignV2",),
     "MODEL.ROI_BOX_HEAD.SHARING.GROUP_BY": ("", "count", "scale"),
     "MODEL.ROI_BOX_HEAD.TRAIN_ON_PRED_BOXES": (False,),
@@ -83,7 +85,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "MODEL.ROI_HEADS.IOU_LABELS": ([0, 1],),
     "MODEL.ROI_HEADS.NAME": ("StandardROIHeads", "CascadeROIHeads"),
     "MODEL.ROI_MASK_HEAD.NAME": ("MaskRCNNConvUpsampleHead",),
-    "MODEL.ROI_MASK_HEAD.NORM": _PER_REGION_NORMS,
+    "MODEL.ROI_MASK_HEAD.NORM": _PER_ROI_NORMS,
     "MODEL.ROI_MASK_HEAD.POOLER_TYPE": ("ROIAlignV2",),
     "MODEL.ROI_MASK_HEAD.SHARING.GROUP_BY": ("", "count", "scale"),
     "MODEL.RPN.BBOX_REG_LOSS_TYPE": ("smooth_l1",),
@@ -112,7 +114,7 @@ _RANGES: list[tuple[str, str, Callable[[Any], bool]]] = [
     ),
     (
         "EPOCHS|CLASSIFIER.(SIZE|IMS_PER_BATCH)|MOST_BOXES|SEESAW.EPS|BACKGROUND_RATIO|"
-        "MAX_ITER|SOLVER.IMS_PER_BATCH|ACCUMULATE|CHECKPOINT_PERIOD|KEEP_CHECKPOINTS|_PER_IMAGE"
+        "MAX_ITER|ITER_FACTOR|SOLVER.IMS_PER_BATCH|ACCUMULATE|CHECKPOINT_PERIOD|KEEP_CHECKPOINTS|_PER_IMAGE"
         "|NMS_TOPK_.*|MAX_SIZE_.*|POOLER_RESOLUTION|_DIM|_CHANNELS|CLIP_VALUE|RESNETS.NUM_GROUPS",
         "above 0",
         lambda value: value == "auto" or value > 0,
@@ -125,6 +127,7 @@ _RANGES: list[tuple[str, str, Callable[[Any], bool]]] = [
     ),
     ("POOLER_RESOLUTION", "at most 64", lambda value: value <= 64),
     ("TRAIN_GROUPS", "some of the letters r, c and f", lambda v: v and set(v) <= set("rcf")),
+    ("TEST.FIT_CAPS", f"some of {', '.join(CAPS)}", lambda v: set(v) <= set(CAPS)),
     ("TEST.METRICS", f"some of {', '.join(EXTRA_METRICS)}", lambda v: set(v) <= set(EXTRA_METRICS)),
     (
         "MOSAIC.BOXES",

@@ -12,12 +12,13 @@ import torch
 from detectron2.utils import comm
 from torch import Tensor
 
+from longtail.checkpoint.run_folder import METRICS
 from longtail.console import SECONDS_BETWEEN_LINES, duration
 from longtail.distributed import summed_over_processes
 from longtail.errors import UserError
 from longtail.evaluation.scoring import HEADLINE, Scores
-from longtail.files import atomic_write
 from longtail.modeling import LongTailRCNN
+from longtail.outputs import Outputs
 from longtail.structures.classes import FREQUENCY_GROUPS, Classes
 
 logger = logging.getLogger(__name__)
@@ -46,24 +47,48 @@ class BoxLossTally:
         return means
 
 
+class Forecast:
+    """Logs the expected training time once, as soon as a few steps have been timed."""
+
+    MAX_STEPS, MAX_SECONDS = 20, 10
+
+    def __init__(self, steps: int) -> None:
+        self.steps, self._ends, self._is_logged = steps, list[float](), False
+
+    def step_done(self) -> None:
+        if self._is_logged:
+            return
+        self._ends.append(time.monotonic())
+        # The first step loads and compiles, so timing starts when it ends.
+        durations = np.diff(self._ends)
+        if len(durations) and (
+            len(self._ends) >= min(self.MAX_STEPS, self.steps) or durations.sum() > self.MAX_SECONDS
+        ):
+            self._is_logged, left = True, self.steps - len(self._ends)
+            expected = duration(left * float(np.median(durations)))
+            logger.info(f"Expected time: {expected} for the {left:,} steps left, plus evaluation.")
+
+
 class MetricsWriter:
     """Sums the losses on the device, and reads them only when they are written."""
 
     def __init__(
         self,
+        outputs: Outputs,
         folder: Path,
         first_step: int,
         length: int,
         steps_after: int,
         tally: BoxLossTally | None = None,
     ) -> None:
-        self.tally = tally
-        self.name, self.path = folder.name, folder / "metrics.json"
+        self.outputs, self.tally = outputs, tally
+        self.name, self.path = folder.name, folder / METRICS
         self.length, self.steps_after = length, steps_after
         self._sums: Tensor | None = None
         self._names: list[str] = []
         self._count, self._pace = 0, 0.0
         self._since, self._logged = time.monotonic(), -math.inf
+        self._forecast = Forecast(length - first_step + steps_after)
         self._events = None
         if comm.is_main_process():
             from torch.utils.tensorboard import SummaryWriter
@@ -74,7 +99,7 @@ class MetricsWriter:
     def _forget_from(self, step: int) -> None:
         """Drops what an interrupted run recorded after its last checkpoint."""
         lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
-        with atomic_write(self.path) as file:
+        with self.outputs.write(self.path, grows=True) as file:
             whole = (line for line in lines if line.endswith(b"}\n"))
             file.writelines(line for line in whole if json.loads(line)["iteration"] < step)
 
@@ -82,6 +107,7 @@ class MetricsWriter:
         values = torch.stack(list(losses.values()))
         self._names, self._count = list(losses), self._count + 1
         self._sums = values if self._sums is None else self._sums + values
+        self._forecast.step_done()
 
     def flush(self, step: int, rate: float) -> None:
         """Records the mean since the last call, over all processes, as that of `step`."""
@@ -113,8 +139,8 @@ class MetricsWriter:
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         if self._events:
-            with self.path.open("a") as file:
-                file.write(json.dumps({"iteration": step, **values}) + "\n")
+            line = json.dumps({"iteration": step, **values}) + "\n"
+            self.outputs.append(self.path, line.encode())
             for name, value in values.items():
                 self._events.add_scalar(name, value, step)
 
@@ -128,6 +154,12 @@ class MetricsWriter:
             if (value := metrics[key]) is not None
         }
         self.write(step, values)
+
+    def has_scores(self, step: int) -> bool:
+        """Whether an evaluation is recorded for `step`. All processes must ask."""
+        lines = self.path.read_bytes().splitlines() if self._events else []
+        records = (record for record in map(json.loads, lines) if record["iteration"] == step)
+        return comm.all_gather(any("total_loss" not in record for record in records))[0]
 
     def restart_clock(self) -> None:
         """Keeps time that was not spent training out of the estimate."""

@@ -1,6 +1,7 @@
 """A training run: every stage in order, from the start or from where it stopped."""
 
 import logging
+import math
 import os
 import secrets
 from collections.abc import Sequence
@@ -10,18 +11,31 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from longtail.acceleration.device import choose_device, choose_precision
+from longtail.checkpoint import resume as resuming
 from longtail.checkpoint import run_folder
 from longtail.checkpoint.models import adopt_settings
-from longtail.checkpoint.resume import check_continues, latest_checkpoint
-from longtail.checkpoint.saving import FINAL, Checkpoint, save_checkpoint
-from longtail.checkpoint.weight_files import Weights, from_checkpoint, read_file, read_weights
+from longtail.checkpoint.provenance import Evaluation, format_results
+from longtail.checkpoint.saving import BEST, Checkpoint, save_checkpoint
+from longtail.checkpoint.weight_files import (
+    FINAL,
+    Weights,
+    from_checkpoint,
+    read_file,
+    read_weights,
+)
 from longtail.config import as_dict, stages_of
+from longtail.config.stages import drop_optional_mosaics
+from longtail.engine.data_checks import (
+    check_object_centric_images,
+    check_test_images,
+    check_test_set,
+)
+from longtail.engine.evaluator import Evaluator
 from longtail.engine.optimizer import auto_length
-from longtail.engine.run_data import RunData, check_images, check_test_set
+from longtail.engine.run_data import RunData, fit_caps_to
 from longtail.engine.stage import StageRun
 from longtail.errors import UserError
-from longtail.evaluation.protocol import Protocol
-from longtail.evaluation.scoring import format_scores
+from longtail.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 
@@ -29,93 +43,172 @@ logger = logging.getLogger(__name__)
 def train(cfg: CfgNode, resume: bool = False) -> Path:
     """Runs a validated config in its OUTPUT_DIR, which it returns."""
     cfg, folder = cfg.clone(), Path(cfg.OUTPUT_DIR).expanduser()
-    if not resume and run_folder.holds_a_run(folder):
-        raise UserError(f"OUTPUT_DIR {folder} holds a run. Add --resume, or choose a new folder.")
-    with run_folder.writing_to(folder, comm.is_main_process()):
-        checkpoint, weights = latest_checkpoint(folder) if resume else None, None
+    if not resume:
+        refuse_used_folder(folder)
+    with run_folder.writing_to(folder, comm.is_main_process()) as outputs:
+        checkpoint, weights = resuming.latest_checkpoint(folder) if resume else None, None
+        if comm.is_main_process():
+            _check_outputs(outputs, is_resumed=bool(checkpoint))
         if checkpoint:
             weights = from_checkpoint(f"the checkpoint in {folder}", checkpoint)
         elif cfg.MODEL.WEIGHTS:
             weights = read_weights(cfg.MODEL.WEIGHTS)
+        drop_optional_mosaics(cfg)
         data = RunData(stages_of(cfg), cfg.DATASETS.TRAIN)
-        _settle(cfg, data, weights, checkpoint)
+        if checkpoint and weights and weights.classes:
+            resuming.check_same_classes(weights.classes, data.classes)
+            if "data" not in checkpoint:
+                resuming.check_same_counts(weights.classes, data.classes, data.was_repaired)
+            data.classes = weights.classes  # in their order, which the optimiser's state has too
+        _resolve(cfg, data, weights, checkpoint)
         if checkpoint:
-            check_continues(cfg, data.classes, checkpoint)
-        stages = _prepare(cfg, data)
-        _run(stages, weights, checkpoint, folder)
+            resuming.check_continues(cfg, data.digests, checkpoint)
+        stages = _prepare(cfg, data, outputs)
+        first = [stage.name for stage in stages].index(checkpoint["stage"]) if checkpoint else 0
         if comm.is_main_process():
-            _conclude(stages, folder)
+            _check_before_training(stages, first)
+        final = _run(stages, first, weights, checkpoint)
+        if comm.is_main_process():
+            _conclude(stages, final)
     return folder
 
 
-def _settle(
+def refuse_used_folder(folder: Path) -> None:
+    if checkpoint := run_folder.any_checkpoint(folder):
+        raise UserError(
+            f"OUTPUT_DIR {folder} holds a run: it has {checkpoint}. Add --resume, or choose a new "
+            "folder."
+        )
+
+
+def _check_outputs(outputs: Outputs, is_resumed: bool) -> None:
+    names = [run_folder.DESCRIPTION, run_folder.RESULTS, run_folder.PROVENANCE, FINAL]
+    if not is_resumed:  # a run's config may be edited to resume it with
+        names.append(run_folder.CONFIG)
+    outputs.check(outputs.folder / name for name in names)
+
+
+def _resolve(
     cfg: CfgNode, data: RunData, weights: Weights | None, checkpoint: Checkpoint | None
 ) -> None:
-    """Fills in the keys that follow from the weights, from the data and from chance."""
+    """Resolves pixel normalisation, SEED, MAX_ITER, MASK_ON and the test-time caps."""
     if weights:
         adopt_settings(cfg, weights)
     if cfg.SEED < 0:
         drawn = comm.all_gather(secrets.randbits(31))[0]
         cfg.SEED = checkpoint["config"]["SEED"] if checkpoint else drawn
     if cfg.SOLVER.MAX_ITER == "auto":
-        cfg.SOLVER.MAX_ITER = auto_length(data.classes.num_images, cfg.SOLVER.IMS_PER_BATCH)
-    learns_masks = any(data.has_masks(own) for _, own in stages_of(cfg))
+        solver = cfg.SOLVER
+        steps = auto_length(data.classes.num_images, solver.IMS_PER_BATCH)
+        solver.MAX_ITER = math.ceil(steps * solver.AUTO_ITER_FACTOR)
+    stages = [stage.cfg for stage in stages_of(cfg)]
     knows_masks = weights is not None and weights.has_masks_for(data.classes)
-    if cfg.MODEL.MASK_ON and not (learns_masks or knows_masks):
+    if cfg.MODEL.MASK_ON and not (knows_masks or any(map(data.has_masks, stages))):
         logger.warning("The training data has no masks, so the model will find boxes only.")
         cfg.MODEL.MASK_ON = False
+    fit_caps_to(cfg, [dataset for own in stages for dataset in data.train(own) + data.test(own)])
 
 
-def _prepare(cfg: CfgNode, data: RunData) -> list[StageRun]:
-    device = choose_device(cfg)
-    stages = [StageRun(n, *stage, cfg, data, device) for n, stage in enumerate(stages_of(cfg))]
-    for dataset in {test.name: test for stage in stages for test in data.test(stage.cfg)}.values():
-        check_test_set(dataset, data.classes)
-        if comm.is_main_process():
-            check_images(dataset)
-    processes = f"{comm.get_world_size()} × " * (comm.get_world_size() > 1)
+def _prepare(cfg: CfgNode, data: RunData, outputs: Outputs) -> list[StageRun]:
+    device, stages = choose_device(cfg), []
+    for number, (name, own) in enumerate(stages_of(cfg)):
+        overlaps = data.overlaps(number) if comm.is_main_process() else []
+        evaluator = Evaluator(own, data.test(own), data.classes, outputs, overlaps)
+        stages.append(StageRun(number, name, own, cfg, data, device, evaluator))
+        for dataset in evaluator.datasets:
+            check_test_set(dataset, data.classes)
+    processes = f"{comm.get_world_size()} × " if comm.get_world_size() > 1 else ""
     precision = str(choose_precision(cfg, device)).removeprefix("torch.")
     logger.info(f"Training on {processes}{device.type} in {precision}, seed {cfg.SEED}.")
     return stages
 
 
+def _check_before_training(stages: Sequence[StageRun], first: int) -> None:
+    """The checks that only the first process makes."""
+    tests, notes = {}, {}
+    for stage in stages:
+        stage.check_outputs()
+        for number, dataset in enumerate(stage.evaluator.datasets):
+            tests[dataset.name], notes[dataset.name] = dataset, stage.evaluator.notes(number)
+    for name, dataset in tests.items():
+        check_test_images(dataset)
+        for note in notes[name]:
+            logger.warning(f"{name}: {note}")
+    for stage in stages[first:]:
+        # Pseudo-labelling leaves broken images out, however many there are.
+        if stage.cfg.INPUT.MOSAIC.SHARE and not stage.labelling_method:
+            check_object_centric_images(
+                stage.data.mosaic_images(stage.cfg),
+                stage.batches.num_images,
+                stage.cfg.DATALOADER.MAX_BROKEN_SHARE,
+            )
+
+
 def _run(
-    stages: Sequence[StageRun], weights: Weights | None, resumed: Checkpoint | None, folder: Path
-) -> None:
-    first = [stage.name for stage in stages].index(resumed["stage"]) if resumed else 0
-    for stage in stages[:first]:
-        if stage.lacks_results:
-            final = from_checkpoint(stage.name, read_file(stage.files.final))
-            stage.test(stage.model(final, is_starting=False))
+    stages: Sequence[StageRun], first: int, weights: Weights | None, resumed: Checkpoint | None
+) -> Checkpoint:
+    """Returns the last stage's final checkpoint."""
+    model = stages[first].model(weights, is_starting=not resumed)
+    if comm.is_main_process():
+        _describe(stages[first], is_resumed=bool(resumed))
+    if resumed:
+        for stage in stages[: first + 1]:
+            stage.best.refresh(stage.model)
+        for stage in stages[:first]:
+            stage.test_again_if_outdated()
 
     for number, stage in enumerate(stages[first:], first):
-        model, taken = (
-            stage.model(weights, is_starting=not resumed),
-            resumed["step"] if resumed else 0,
-        )
-        if number == first and comm.is_main_process():
-            config = as_dict(stage.run_cfg)
-            run_folder.Description(config, stage.classes, os.getcwd(), trained=True).write(folder)
+        if number > first:
+            model = stage.model(weights, is_starting=True)
+        taken = resumed["step"] if resumed else 0
         if taken < stage.length:
-            steps = f"{stage.length:,} steps" + f", resuming after {taken:,}" * bool(taken)
+            steps = f"{stage.length:,} steps" + (f", resuming after {taken:,}" if taken else "")
             logger.info(f"Stage {number + 1} of {len(stages)}, {stage.name}: {steps}.")
             if not resumed:
                 stage.make_pseudo_labels(weights, stages[max(number - 1, 0)].cfg)
             stage.train(model, resumed, sum(later.length for later in stages[number + 1 :]))
-        done = stage.checkpoint(model, stage.length)
-        weights, resumed = from_checkpoint(f"stage {stage.name}", done), None
-        if stage is stages[-1] and comm.is_main_process():
-            save_checkpoint(done, folder / FINAL)
-        if stage.lacks_results:
+        final = stage.checkpoint(model, stage.length)
+        weights, resumed = stage.weights(final), None
+        if not stage.evaluator.is_saved(weights, stage.folder):
+            if stage is stages[-1] and comm.is_main_process():  # in case the evaluation fails
+                save_checkpoint(final, stage.outputs, stage.outputs.folder / FINAL)
             stage.test(model)
+    return final
 
 
-def _conclude(stages: Sequence[StageRun], folder: Path) -> None:
-    by_stage = {stage.name: run_folder.read_results(stage.folder) or {} for stage in stages}
-    last = stages[-1]
-    run_folder.write_results(folder, by_stage[last.name])
-    for dataset in last.data.test(last.cfg):
-        rows = {name: own[dataset.name] for name, own in by_stage.items() if dataset.name in own}
-        protocol = Protocol.allowing(dataset.store, last.cfg.TEST.DETECTIONS_PER_IMAGE)
-        logger.info(f"{dataset.name}, {protocol}\n{format_scores(rows, 'stage')}")
+def _describe(stage: StageRun, is_resumed: bool) -> None:
+    """Writes run.json and config.yaml. A new run first clears what earlier commands left."""
+    outputs, folder = stage.outputs, stage.outputs.folder
+    if not is_resumed:
+        if Evaluation.read(folder):
+            logger.info(f"The earlier results are now in {run_folder.set_aside(outputs)}.")
+        outputs.remove_all(keep=[folder / run_folder.LOG, folder / run_folder.SPLIT])
+    config = as_dict(stage.run_cfg)
+    description = run_folder.Description(config, stage.classes, os.getcwd(), trained=True)
+    description.write(outputs)
+    path = folder / run_folder.CONFIG
+    if outputs.owns(path) or not os.path.lexists(path):
+        outputs.write_bytes(path, description.config_yaml())
+    else:
+        logger.info(f"{path} was edited, so it is left as it is. run.json has the config in use.")
+
+
+def _conclude(stages: Sequence[StageRun], final: Checkpoint) -> None:
+    """Puts the last stage's models and results at the top of the folder, and prints all scores."""
+    last, rows = stages[-1], {}
+    outputs, folder = last.outputs, last.outputs.folder
+    for stage in stages:
+        homes = {stage.name: stage.folder, f"{stage.name} (best)": stage.best.folder}
+        rows |= {row: found for row, home in homes.items() if (found := Evaluation.read(home))}
+    evaluation = rows[last.name]
+    save_checkpoint(final | {"thresholds": evaluation.thresholds}, outputs, folder / FINAL)
+    evaluation.write(outputs, folder)
+    for dataset in evaluation.provenance:
+        logger.info(format_results(dataset, rows, "stage"))
     logger.info(f"The model is {folder / FINAL}.")
+    if f"{last.name} (best)" in rows:
+        best = read_file(last.best.path)
+        save_checkpoint(best, outputs, folder / BEST)
+        logger.info(f"The best model, of step {best['step']:,}, is {folder / BEST}.")
+    else:
+        outputs.remove(folder / BEST)

@@ -1,30 +1,29 @@
 """The data that a config asks for."""
 
 import logging
-from collections.abc import Sequence
-from functools import cache
+import os
+from collections.abc import Hashable, Sequence
+from functools import cache, cached_property
+from pathlib import Path
 
 import numpy as np
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
+from longtail.checkpoint.digests import digest_of_labelled_images, digest_of_training_annotations
 from longtail.config import Stage
-from longtail.console import Progress
+from longtail.config.caps import fit_caps
 from longtail.data.build import build_batches
-from longtail.data.datasets import (
-    Dataset,
-    all_categories,
-    count_classes,
-    inspect_images,
-    load_dataset,
-)
-from longtail.data.images import BrokenImage
+from longtail.data.cache import load_store
+from longtail.data.copies import shared_images
+from longtail.data.datasets import Dataset, all_categories, count_classes, load_dataset
+from longtail.data.image_names import find_images
 from longtail.data.loader import TrainingBatches
-from longtail.errors import UserError, some
+from longtail.errors import UserError
 from longtail.mosaicos.mosaic import Mosaics
 from longtail.mosaicos.object_centric import ObjectCentric, find_object_centric
 from longtail.mosaicos.tiles import Tiles, choose_tiles
-from longtail.structures.classes import FREQUENCY_GROUPS, Classes
+from longtail.structures.classes import FREQUENCY_GROUPS
 
 logger = logging.getLogger(__name__)
 
@@ -43,24 +42,10 @@ def open_dataset(name: str, image_root: str) -> Dataset:
     return dataset
 
 
-def check_test_set(dataset: Dataset, classes: Classes) -> None:
-    labels = dataset.labels(classes.names)
-    if (labels < 0).all():
-        raise UserError(f"{dataset.name} has none of the model's classes ({some(classes.names)}).")
-    unknown = [
-        dataset.store.categories[n].name for n in np.unique(dataset.store.category) if labels[n] < 0
-    ]
-    if unknown:
-        logger.warning(f"{dataset.name} has classes that the model has not: {some(unknown)}.")
-
-
-def check_images(dataset: Dataset) -> None:
-    """Decodes every picture, as evaluation will, so that a broken one stops the run at once."""
-    progress = Progress(f"Checking the pictures of {dataset.name}", len(dataset))
-    for result in inspect_images(dataset.paths, dataset.sizes):
-        if isinstance(result, BrokenImage):
-            raise result
-        progress.advance()
+def fit_caps_to(cfg: CfgNode, datasets: Sequence[Dataset]) -> None:
+    stores = [dataset.store for dataset in datasets]
+    max_objects = max(int(np.diff(store.object_starts).max()) for store in stores)
+    fit_caps(cfg, max_objects, any(store.is_federated for store in stores))
 
 
 class RunData:
@@ -68,7 +53,9 @@ class RunData:
 
     def __init__(self, stages: Sequence[Stage], counted: Sequence[str] = ()) -> None:
         """Classes come from every stage, and their statistics from the datasets in `counted`."""
-        self._open = cache(open_dataset)
+        self._stages, self._open = stages, cache(open_dataset)
+        self._shared: dict[Hashable, dict[Hashable, np.ndarray]] = {}  # by test set and source
+        self._label_roots: dict[str, str] = {}
         self._find = cache(self._find_object_centric)
         names = dict.fromkeys(
             (name, cfg.DATASETS.IMAGE_ROOT) for _, cfg in stages for name in cfg.DATASETS.TRAIN
@@ -78,6 +65,7 @@ class RunData:
         stores = {name: self._open(name, root).store for name, root in names}
         own = [stores[name] for name in counted if name in stores] or list(stores.values())
         self.classes = count_classes(own, all_categories(list(stores.values())))
+        self.was_repaired = any(store.repairs for store in own)
         groups = self.classes.frequencies
         counts = (f"{groups.count(group):,} {name}" for group, name in FREQUENCY_GROUPS.items())
         logger.info(f"{len(self.classes):,} classes: {', '.join(counts)}.")
@@ -91,6 +79,49 @@ class RunData:
     def has_masks(self, cfg: CfgNode) -> bool:
         return cfg.INPUT.MOSAIC.SHARE < 1 and any(data.store.has_masks for data in self.train(cfg))
 
+    @cached_property
+    def digests(self) -> dict[str, dict[str, str]]:
+        """The content of each stage's training data, by the config key that names it."""
+
+        @cache
+        def of_annotations(names: tuple[str, ...], image_root: str) -> str:
+            return digest_of_training_annotations([self._open(name, image_root) for name in names])
+
+        digests = {}
+        for name, cfg in self._stages:
+            own = {"DATASETS.TRAIN": of_annotations(cfg.DATASETS.TRAIN, cfg.DATASETS.IMAGE_ROOT)}
+            mosaic = cfg.INPUT.MOSAIC
+            if mosaic.SHARE and mosaic.BOXES.endswith(".json"):
+                own["INPUT.MOSAIC.BOXES"] = of_annotations((mosaic.BOXES,), "")
+            elif mosaic.SHARE:
+                images = self.object_centric(cfg)
+                labels = np.array(self.classes.names, object)[images.labels].tolist()
+                own["DATASETS.OBJECT_CENTRIC"] = digest_of_labelled_images(images.paths, labels)
+            digests[name] = own
+        return digests
+
+    def overlaps(self, stage_number: int) -> list[np.ndarray]:
+        """For each of the stage's test sets, the images that it or an earlier stage trains on."""
+        sources: dict[Hashable, np.ndarray] = {}
+        for _, cfg in self._stages[: stage_number + 1]:
+            sources |= {(d.name, cfg.DATASETS.IMAGE_ROOT): d.paths for d in self.train(cfg)}
+            if cfg.INPUT.MOSAIC.SHARE:
+                key = cfg.DATASETS.OBJECT_CENTRIC, cfg.INPUT.MOSAIC.BOXES
+                sources[key] = self.mosaic_images(cfg)
+        cfg, overlaps = self._stages[stage_number].cfg, []
+        for test in self.test(cfg):
+            known = self._shared.setdefault((test.name, cfg.DATASETS.IMAGE_ROOT), {})
+            for source in sources.keys() - known.keys():
+                known[source] = shared_images(sources[source], test.paths)
+            overlaps.append(np.any([known[source] for source in sources], axis=0))
+        return overlaps
+
+    def mosaic_images(self, cfg: CfgNode) -> np.ndarray:
+        """The paths of the images that the stage's mosaics are made of."""
+        if cfg.INPUT.MOSAIC.BOXES.endswith(".json"):
+            return self._open(cfg.INPUT.MOSAIC.BOXES, "").paths
+        return self.object_centric(cfg).paths
+
     def object_centric(self, cfg: CfgNode) -> ObjectCentric:
         if not cfg.DATASETS.OBJECT_CENTRIC:
             raise UserError(
@@ -99,9 +130,9 @@ class RunData:
         return self._find(cfg.DATASETS.OBJECT_CENTRIC, cfg.DATASETS.OBJECT_CENTRIC_EXCLUDE)
 
     def _find_object_centric(self, roots: Sequence[str], exclude: Sequence[str]) -> ObjectCentric:
-        pictures = find_object_centric(roots, self.classes.categories, exclude)
-        logger.info(pictures.coverage(self.classes.names))
-        return pictures
+        images = find_object_centric(roots, self.classes.categories, exclude)
+        logger.info(images.coverage(self.classes.names))
+        return images
 
     def batches(self, cfg: CfgNode, stage_number: int, size_divisibility: int) -> TrainingBatches:
         mosaics = Mosaics.from_config(cfg, self._tiles(cfg)) if cfg.INPUT.MOSAIC.SHARE else None
@@ -114,5 +145,12 @@ class RunData:
             cfg.INPUT.MOSAIC.CROP,
             self.classes.names,
             find_images=lambda: self.object_centric(cfg),
-            open_dataset=lambda name: self._open(name, ""),
+            open_dataset=lambda name: self._open(name, self._label_roots.get(name, "")),
         )
+
+    def follow_moved_labels(self, labels: Path, cfg: CfgNode) -> None:
+        """Pseudo-labels name their images by relative paths, which moving the run can break."""
+        _, missing = find_images(load_store(labels), labels.parent)
+        if missing:
+            roots = [Path(root).expanduser().resolve() for root in cfg.DATASETS.OBJECT_CENTRIC]
+            self._label_roots[str(labels)] = os.path.commonpath(roots)

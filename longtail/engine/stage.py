@@ -3,7 +3,6 @@
 import logging
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from detectron2.config import CfgNode
@@ -12,17 +11,26 @@ from detectron2.utils import comm
 from longtail.checkpoint import run_folder
 from longtail.checkpoint.matching import load_weights
 from longtail.checkpoint.models import build_model, load_model
-from longtail.checkpoint.saving import Checkpoint, StageCheckpoints, make_checkpoint
-from longtail.checkpoint.weight_files import Weights
+from longtail.checkpoint.provenance import Evaluation
+from longtail.checkpoint.saving import (
+    BEST,
+    Checkpoint,
+    StageCheckpoints,
+    make_checkpoint,
+    save_checkpoint,
+)
+from longtail.checkpoint.weight_files import FINAL, Weights, from_checkpoint
 from longtail.config import apply_overrides
+from longtail.engine.best import BestCheckpoint
+from longtail.engine.evaluator import Evaluator
 from longtail.engine.loop import seed_torch, train_stage
 from longtail.engine.metrics import BoxLossTally, MetricsWriter
+from longtail.engine.optimizer import Schedule
 from longtail.engine.run_data import RunData
 from longtail.engine.step import training_step
-from longtail.engine.testing import evaluate
 from longtail.errors import UserError
 from longtail.modeling import LongTailRCNN
-from longtail.mosaicos.pseudo_labels import LABELLING_OVERRIDES, label_images
+from longtail.mosaicos.pseudo_labels import LABELLING_OVERRIDES, check_output, label_images
 from longtail.mosaicos.pseudo_labels.classifier import ImageClassifier
 from longtail.names import PSEUDO_LABEL_METHODS
 
@@ -39,11 +47,13 @@ class StageRun:
     run_cfg: CfgNode
     data: RunData
     device: torch.device
+    evaluator: Evaluator
 
     def __post_init__(self) -> None:
-        cfg, self.classes = self.cfg, self.data.classes
-        self.folder = Path(cfg.OUTPUT_DIR).expanduser() / self.name
+        cfg, self.classes, self.outputs = self.cfg, self.data.classes, self.evaluator.outputs
+        self.folder = self.outputs.folder / self.name
         self.length, self.files = cfg.SOLVER.MAX_ITER, StageCheckpoints(self.folder)
+        self.best = BestCheckpoint(self.folder, self.evaluator)
         self._warn_of_short_schedule()
         # Layers that the data cannot train stay out of the optimiser.
         if cfg.INPUT.MOSAIC.SHARE == 1 and cfg.INPUT.MOSAIC.TEACH == "classifier":
@@ -65,7 +75,21 @@ class StageRun:
                 ends = f"Stage {self.name} ends after {self.length:,} steps"
                 logger.warning(f"{ends}, before it reaches SOLVER.{key} {solver[key]}.")
 
-    def model(self, weights: Weights | None, is_starting: bool) -> LongTailRCNN:
+    def check_outputs(self) -> None:
+        """Checkpoints are not among these: a damaged one gets another name, and is not replaced."""
+        paths = [self.folder / run_folder.METRICS, *self.evaluator.files(self.folder)]
+        if self.keeps_best:
+            paths += [self.best.path, self.folder.parent / BEST]
+            paths += self.evaluator.files(self.best.folder)
+        self.outputs.check(paths)
+        if self.labelling_method and not self.files.newest_first():
+            check_output(self.folder / run_folder.PSEUDO_LABELS)
+
+    @property
+    def keeps_best(self) -> bool:
+        return bool(self.cfg.TEST.EVAL_PERIOD) or self.best.path.exists()
+
+    def model(self, weights: Weights | None, is_starting: bool = False) -> LongTailRCNN:
         seed_torch(self.cfg.SEED, self.number)
         model = build_model(self.cfg, self.classes, self.device)
         if weights:
@@ -74,11 +98,17 @@ class StageRun:
         return model
 
     def checkpoint(self, model: LongTailRCNN, step: int) -> Checkpoint:
-        return make_checkpoint(model, self.run_cfg, self.classes, self.name, step)
+        checkpoint = make_checkpoint(model, self.run_cfg, self.classes, self.name, step)
+        return checkpoint | {"data": self.data.digests}
+
+    def weights(self, checkpoint: Checkpoint) -> Weights:
+        is_final = checkpoint["step"] == self.length
+        path = self.files.final if is_final else self.files.numbered(checkpoint["step"])
+        return from_checkpoint(str(path), checkpoint)
 
     @property
     def labelling_method(self) -> str | None:
-        """How the stage has its pictures labelled by the model it starts from, if it does."""
+        """The pseudo-label method, if the stage labels its images with the model it starts from."""
         mosaic = self.cfg.INPUT.MOSAIC
         return mosaic.BOXES if mosaic.SHARE and mosaic.BOXES in PSEUDO_LABEL_METHODS else None
 
@@ -90,50 +120,90 @@ class StageRun:
         cfg = apply_overrides(their_cfg.clone(), LABELLING_OVERRIDES)
         cfg.PSEUDO_LABELS = self.cfg.PSEUDO_LABELS
         model = load_model(cfg, weights, self.classes, self.device)
-        pictures, output = (
-            self.data.object_centric(self.cfg),
-            self.folder / run_folder.PSEUDO_LABELS,
-        )
-        label_images(model, cfg, self.classes, pictures, method, output)
+        images, output = self.data.object_centric(self.cfg), self.folder / run_folder.PSEUDO_LABELS
+        label_images(model, cfg, self.classes, images, method, output)
 
     def train(self, model: LongTailRCNN, checkpoint: Checkpoint | None, steps_after: int) -> None:
         """From the start or from one of its own checkpoints. Later stages have `steps_after`."""
         cfg, first = self.cfg, checkpoint["step"] if checkpoint else 0
         if self.labelling_method:
-            labels = ["INPUT.MOSAIC.BOXES", self.folder / run_folder.PSEUDO_LABELS]
-            labelled = apply_overrides(cfg.clone(), labels)
+            labels = self.folder / run_folder.PSEUDO_LABELS
+            if checkpoint:
+                self.data.follow_moved_labels(labels, cfg)
+            labelled = apply_overrides(cfg.clone(), ["INPUT.MOSAIC.BOXES", labels])
             self.batches = self.data.batches(labelled, self.number, self.batches.size_divisibility)
         comm.synchronize()  # everyone has read the checkpoint
         if comm.is_main_process():
-            self.files.reopen(first)
+            if checkpoint:
+                self._change_length(checkpoint)
+            self.files.reopen(self.outputs, first)
             for outdated in (self.folder, self.folder.parent):
-                (outdated / run_folder.RESULTS).unlink(missing_ok=True)
+                Evaluation.remove(self.outputs, outdated)
 
         def save(taken: int) -> None:
             if comm.is_main_process():
                 state = self.checkpoint(model, taken) | step.optimizer.state_dict()
-                self.files.save(state, taken == self.length, cfg.SOLVER.KEEP_CHECKPOINTS)
+                is_final, keep = taken == self.length, cfg.SOLVER.KEEP_CHECKPOINTS
+                self.files.save(state, self.outputs, is_final, keep)
 
         def test(taken: int) -> None:
-            results = evaluate(model, cfg, self.data.test(cfg), self.classes, self.folder)
-            metrics.write_scores(taken - 1, results)
+            metrics.write_scores(taken - 1, self._evaluate(model, taken).results)
 
         tally = BoxLossTally(model, self.classes)
-        metrics = MetricsWriter(self.folder, first, self.length, steps_after, tally)
+        metrics = MetricsWriter(self.outputs, self.folder, first, self.length, steps_after, tally)
         with closing(metrics), training_step(cfg, model, self.length - first + steps_after) as step:
             if checkpoint:
                 step.optimizer.load_state_dict(checkpoint)
+                is_due = cfg.TEST.EVAL_PERIOD and first % cfg.TEST.EVAL_PERIOD == 0
+                if is_due and not metrics.has_scores(first - 1):  # it stopped while evaluating
+                    test(first)
+                    metrics.restart_clock()
             train_stage(cfg, self.number, first, step, self.batches, metrics, save, test)
 
-    @property
-    def lacks_results(self) -> bool:
-        """As the first process sees it, so that all agree."""
-        saved = run_folder.read_results(self.folder)
-        return comm.all_gather(saved is None or set(saved) != set(self.cfg.DATASETS.TEST))[0]
+    def _change_length(self, checkpoint: Checkpoint) -> None:
+        """Keeps the model of a finished stage that goes on, and reports a jump in learning rate."""
+        step, solvers = checkpoint["step"], (self.weights(checkpoint).cfg.SOLVER, self.cfg.SOLVER)
+        old, new = map(Schedule.from_config, solvers)
+        kept = self.folder / f"finished_{step:07d}"
+        if step == old.length and not (kept / FINAL).exists():
+            if evaluation := Evaluation.read(self.folder):
+                evaluation.write(self.outputs, kept)
+                checkpoint = checkpoint | {"thresholds": evaluation.thresholds}
+            save_checkpoint(checkpoint, self.outputs, kept / FINAL)
+            logger.info(f"The finished model of {step:,} steps is kept as {kept / FINAL}.")
+        if old.length != new.length and new.cosine_end is not None:
+            base = self.cfg.SOLVER.BASE_LR
+            logger.warning(
+                f"Stage {self.name} had {old.length:,} steps and now has {new.length:,}, so its "
+                f"cosine schedule restarts from a learning rate of {base * new(step):.2g}. "
+                f"It had reached {base * old(step - 1):.2g}."
+            )
+
+    def _evaluate(self, model: LongTailRCNN, step: int) -> Evaluation:
+        checkpoint = self.checkpoint(model, step)
+        evaluation = self.evaluator(model, self.weights(checkpoint), self.folder)
+        if comm.is_main_process() and self.keeps_best:
+            self.best.offer(checkpoint, evaluation)
+        return evaluation
 
     def test(self, model: LongTailRCNN) -> None:
-        results = evaluate(model, self.cfg, self.data.test(self.cfg), self.classes, self.folder)
+        """Evaluates the stage's final model, and saves the results."""
+        evaluation = self._evaluate(model, self.length)
         if comm.is_main_process():
-            with closing(MetricsWriter(self.folder, self.length, self.length, 0)) as metrics:
-                metrics.write_scores(self.length - 1, results)
-            run_folder.write_results(self.folder, results)
+            metrics = MetricsWriter(self.outputs, self.folder, self.length, self.length, 0)
+            with closing(metrics):
+                metrics.write_scores(self.length - 1, evaluation.results)
+            evaluation.write(self.outputs, self.folder)
+
+    def test_again_if_outdated(self) -> None:
+        """For a stage that finished before the run was resumed."""
+        checkpoint = self.files.latest()
+        if checkpoint and checkpoint["step"] == self.length:
+            weights = self.weights(checkpoint)
+            if not self.evaluator.is_saved(weights, self.folder):
+                self.test(self.model(weights))
+        elif not self.evaluator.is_saved(None, self.folder) and comm.is_main_process():
+            if evaluation := Evaluation.read(self.folder):
+                evaluation.write(self.outputs, run_folder.unused_path(self.folder / "earlier_1"))
+                Evaluation.remove(self.outputs, self.folder)
+            logger.warning(f"Stage {self.name} has no current scores: {self.files.final} is gone.")

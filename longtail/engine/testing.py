@@ -1,7 +1,6 @@
-"""Evaluating a model on the test sets, in every process."""
+"""Saving a model's detections in a test set, from every process."""
 
-import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -9,51 +8,46 @@ import numpy as np
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from longtail.checkpoint.run_folder import prediction_files
 from longtail.data.datasets import Dataset, object_labels
 from longtail.evaluation.found import as_records
 from longtail.evaluation.protocol import ClassFloors, Protocol
-from longtail.evaluation.results import encode_shard, join_shards, read_results
-from longtail.evaluation.scoring import Scorer, Scores, format_scores
+from longtail.evaluation.results import encode_shard, join_shards
+from longtail.files import draft_of
 from longtail.inference.batched import consume_beside, detect_all, inference_mapper
 from longtail.modeling import LongTailRCNN
+from longtail.outputs import Outputs
 from longtail.structures.classes import Classes
 from longtail.structures.predictions import Predictions
 
-logger = logging.getLogger(__name__)
+
+def predict_test_set(
+    model: LongTailRCNN,
+    cfg: CfgNode,
+    dataset: Dataset,
+    classes: Classes,
+    outputs: Outputs,
+    path: Path,
+) -> list[Path]:
+    """Returns `path`, and the file of uncapped detections too if a metric needs one."""
+    load = None
+    if cfg.TEST.ORACLE_CLASSES:
+        labels, side = object_labels([dataset], classes.names), cfg.INPUT.MIN_SIZE_TEST
+        load = partial(inference_mapper(cfg).scene, dataset, labels, side)
+    detect = partial(detect_all, model, cfg, dataset, load=load)
+    save_predictions(detect(), dataset, classes, outputs, path)
+    if not {"fixed", "pool"} & set(cfg.TEST.METRICS):
+        return [path]
+    uncapped = _uncapped(detect, dataset, classes, Protocol.of(dataset.store))
+    save_predictions(uncapped, dataset, classes, outputs, uncapped_file(path))
+    return [path, uncapped_file(path)]
 
 
-def evaluate(
-    model: LongTailRCNN, cfg: CfgNode, datasets: Sequence[Dataset], classes: Classes, folder: Path
-) -> dict[str, Scores]:
-    """Saves predictions in `folder`, and then scores them. Only the first process gets scores."""
-    results, test = {}, cfg.TEST
-    for dataset, path in zip(datasets, prediction_files(folder, cfg.DATASETS.TEST), strict=True):
-        store, paths, load = dataset.store, [path], None
-        protocol = Protocol.allowing(store, test.DETECTIONS_PER_IMAGE)
-        if test.ORACLE_CLASSES:
-            labels, side = object_labels([dataset], classes.names), cfg.INPUT.MIN_SIZE_TEST
-            load = partial(inference_mapper(cfg).scene, dataset, labels, side)
-        detect = partial(detect_all, model, cfg, dataset, load=load)
-        save_predictions(detect(), dataset, classes, path)
-        if {"fixed", "pool"} & set(test.METRICS):
-            paths.append(path.with_stem(f"{path.stem}_uncapped"))
-            save_predictions(
-                _uncapped(detect, dataset, classes, protocol), dataset, classes, paths[1]
-            )
-        if comm.is_main_process():
-            scorer = Scorer(store, protocol, classes, test.METRICS, test.COUNT_BINS)
-            capped, *uncapped = (read_results(file, store) for file in paths)
-            scores = scorer(capped, next(iter(uncapped), None), cfg.MODEL.MASK_ON)
-            oracle = ", with the true classes given" * test.ORACLE_CLASSES
-            logger.info(f"{dataset.name}, {protocol}{oracle}\n{format_scores({'': scores})}")
-            results[dataset.name] = scores
-    comm.synchronize()
-    return results
+def uncapped_file(predictions: Path) -> Path:
+    return predictions.with_stem(f"{predictions.stem}_uncapped")
 
 
 def save_predictions(
-    found: Iterable[Predictions], dataset: Dataset, classes: Classes, path: Path
+    found: Iterable[Predictions], dataset: Dataset, classes: Classes, outputs: Outputs, path: Path
 ) -> None:
     """Each process streams its share to a shard, and the first joins them."""
     store = dataset.store
@@ -62,13 +56,15 @@ def save_predictions(
         [store.image_id(image) for image in range(len(store))],
         list(map(own_ids.get, classes.names)),
     )
-    shards = [path.with_name(f".{path.name}.{rank}") for rank in range(comm.get_world_size())]
+    shards = [path.with_name(f".longtail-shard-{rank}") for rank in range(comm.get_world_size())]
     path.parent.mkdir(parents=True, exist_ok=True)
     with shards[comm.get_rank()].open("wb") as file:
         consume_beside(found, lambda one: file.write(encode_shard(as_records(one, *ids))))
     comm.synchronize()
     if comm.is_main_process():
-        join_shards(shards, path)
+        with draft_of(path) as draft:
+            join_shards(shards, draft)
+            outputs.move_in(draft, path)
 
 
 def _uncapped(

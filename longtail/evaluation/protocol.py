@@ -1,6 +1,6 @@
 """Which detections count, under LVIS's rules and under COCO's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,20 +16,32 @@ MIN_UNCAPPED_SCORE = 1e-7
 class Protocol:
     federated: bool
     cap: int
+    kept: int | None = field(default=None, compare=False)
+    """The most detections that the detector keeps in an image, if that is known."""
 
     @classmethod
     def of(cls, store: Store, cap: int | None = None) -> "Protocol":
-        """LVIS's if the images list the classes they were checked for, or else COCO's."""
-        return cls(store.is_federated, cap or (300 if store.is_federated else 100))
+        """LVIS's if the images list the classes they were checked for, or else COCO's.
+
+        COCO's cap is raised where it would leave objects of a crowded image with no detection.
+        """
+        if store.is_federated:
+            return cls(True, cap or 300)
+        pairs = pair_keys(store, store.object_images, store.category)
+        most = int(np.unique(pairs, return_counts=True)[1].max(initial=0))
+        return cls(False, cap or (2 * most if most > 100 else 100))
 
     @classmethod
     def allowing(cls, store: Store, detections: int) -> "Protocol":
-        """The same, with the cap raised if a model is asked for more detections than it."""
-        return cls.of(store, max(cls.of(store).cap, detections))
+        """For a detector that keeps so many detections an image. All of them count."""
+        usual = cls.of(store)
+        return cls(usual.federated, max(usual.cap, detections), detections)
 
     def __str__(self) -> str:
         if self.federated:
-            return f"LVIS protocol (federated labels, {self.cap} detections an image)"
+            return f"LVIS protocol (federated labels, {self.kept or self.cap} detections an image)"
+        if self.kept:
+            return f"COCO protocol (exhaustive labels, {self.kept} detections an image)"
         return f"COCO protocol (exhaustive labels, {self.cap} detections an image and class)"
 
     def select(self, store: Store, results: Results) -> np.ndarray:

@@ -91,10 +91,6 @@ class Results:
     def __len__(self) -> int:
         return len(self.scores)
 
-    @property
-    def has_boxes(self) -> bool:
-        return not np.isnan(self.boxes).any()
-
     def masks(self, rows: np.ndarray) -> list[Any]:
         decode = msgspec.json.Decoder(_Mask).decode
         masks = []

@@ -13,7 +13,7 @@ from longtail.evaluation.matching import Task, build_task, precision, tasks_in_p
 from longtail.evaluation.protocol import Protocol
 from longtail.evaluation.results import Results
 from longtail.evaluation.variants import boundary_precision, pooled_precision
-from longtail.structures.classes import FREQUENCY_GROUPS, Classes
+from longtail.structures.classes import FREQUENCY_GROUPS, Classes, frequency_group
 
 Metrics = dict[str, float | None]
 """In percent, and None where there are no objects. A class's AP is under "AP-<name>"."""
@@ -44,9 +44,7 @@ class Scorer:
         """
         if with_masks is None:
             with_masks = results.has_masks or not len(results)
-        kinds = ["bbox"] * results.has_boxes + ["segm"] * (with_masks and self.store.has_masks)
-        if not kinds:
-            raise UserError(f"{results.source} has no boxes, and there are no masks to compare.")
+        kinds = ["bbox", "segm"] if with_masks and self.store.has_masks else ["bbox"]
         rows, scores = self.protocol.select(self.store, results), {}
         for kind in kinds:
             pieces = partial(
@@ -61,13 +59,33 @@ class Scorer:
 
     @property
     def groups(self) -> np.ndarray:
-        """Each category's group: the file's own, else that of its training images, else none."""
-        known = self.trained_on if self.trained_on and self.trained_on.num_images else None
-        counted = dict(zip(known.names, known.frequencies, strict=True)) if known else {}
-        fallback = "r" if known else ""
-        return np.array(
-            [c.frequency or counted.get(c.name, fallback) for c in self.store.categories]
-        )
+        """Each category's frequency group: the file's own, or else that of its training images.
+
+        It is "" for a class that is known to have no training object, or of which nothing is known.
+        """
+        if (counts := self._image_counts) is None:
+            return np.array([category.frequency or "" for category in self.store.categories])
+        pairs = zip(self.store.categories, counts, strict=True)
+        return np.array([(c.frequency or frequency_group(n)) if n else "" for c, n in pairs])
+
+    @property
+    def untrained(self) -> list[str]:
+        """The classes that have test objects, and are known to have no training object."""
+        if (counts := self._image_counts) is None:
+            return []
+        return [self.store.categories[n].name for n in self._tested if not counts[n]]
+
+    @property
+    def _tested(self) -> np.ndarray:
+        return np.unique(self.store.category[~self.store.crowd])
+
+    @property
+    def _image_counts(self) -> list[int] | None:
+        """Each category's number of training images, if the training data is known."""
+        if not (self.trained_on and self.trained_on.num_images):
+            return None
+        counts = dict(zip(self.trained_on.names, self.trained_on.image_counts, strict=True))
+        return [counts.get(category.name, 0) for category in self.store.categories]
 
     def _standard(self, by_size: np.ndarray) -> Metrics:
         ap, categories = by_size[..., 0], self.store.categories
@@ -82,6 +100,8 @@ class Scorer:
             metrics |= {
                 f"AP{n + 1}": percent(ap[:, bins == n]) for n in range(len(self.count_bins) + 1)
             }
+        if untrained := self.untrained:
+            metrics["untrained_classes"] = 100 * len(untrained) / len(self._tested)
         return metrics | {f"AP-{c.name}": percent(ap[:, n]) for n, c in enumerate(categories)}
 
     def _by_group(self, by_size: np.ndarray, suffix: str) -> Metrics:
