@@ -1,8 +1,8 @@
 """Choosing each class's score threshold on a validation set, for the best F1 over all objects.
 
-A detection raises that F1 exactly when its chance of being correct exceeds half the best F1 (Lipton
-et al., 2014). So one threshold is chosen for all classes, which gives that level, and a class with
-enough objects then moves its own to where its detections reach it.
+A detection raises that F1 exactly when its chance of being correct exceeds half the best F1. So one
+threshold is chosen for all classes, which gives that level, and a class with enough objects then
+moves its own to where its detections reach it.
 """
 
 from collections.abc import Sequence

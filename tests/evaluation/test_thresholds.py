@@ -69,7 +69,7 @@ def test_there_is_none_without_a_correct_detection(files, detections):
     [
         ({}, [3, 3]),
         ({"crowd": True}, [0, 3]),
-        ({"image_fields": {"neg_category_ids": [], "not_exhaustive_category_ids": []}}, [3, 0]),
+        ({"image_fields": {"neg_category_ids": [], "not_exhaustive_category_ids": [1]}}, [0, 0]),
         ({"image_fields": {"neg_category_ids": [2], "not_exhaustive_category_ids": [1]}}, [0, 3]),
     ],
 )
