@@ -97,7 +97,10 @@ class _Worker:
         try:
             message = self.pipe.recv()
         except (EOFError, OSError):
-            raise self._death() from None
+            self.process.join(_SECONDS_TO_FINISH)
+            if self.process.exitcode is None:
+                raise
+            raise self._death(self.process.exitcode) from None
         if isinstance(message, Exception):
             raise message
         pickled, new_buffer = message
@@ -108,9 +111,7 @@ class _Worker:
         self.tell(True)
         return item
 
-    def _death(self) -> WorkerDied:
-        self.process.join(_SECONDS_TO_FINISH)
-        code = self.process.exitcode or 0
+    def _death(self, code: int) -> WorkerDied:
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
         cause = _LIKELY_CAUSES.get(-code, "An image decoder or a transform probably crashed.")
         return WorkerDied(f"A data loader worker (process {self.process.pid}) {how}. {cause}")
@@ -206,7 +207,10 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, place: Any) -> Tensor:
         start, shape, dtype = place
-        tensor = torch.empty(shape, dtype=dtype, pin_memory=self.pin)
+        if self.pin:
+            tensor = torch.empty(shape, dtype=dtype, pin_memory=True)
+        else:  # NumPy asks for huge pages, which are faster to fill
+            tensor = torch.from_numpy(np.empty(shape, torch.empty(0, dtype=dtype).numpy().dtype))
         _bytes_of(tensor)[:] = self.buffer[start : start + tensor.nbytes]
         return tensor
 

@@ -195,6 +195,9 @@ class UndeclaredHalving(Transform):
         return sample._replace(image=sample.image[::2])
 
 
+TRANSFORM_REGISTRY.register(T.RandomContrast)
+
+
 @SAMPLER_REGISTRY.register()
 class OneSceneAnEpoch(Sampler):
     def epoch(self, number, rng):
@@ -236,6 +239,7 @@ def test_a_registered_sampler_chooses_the_scenes(shapes):
     [
         ("INPUT.TRANSFORMS", "UndeclaredHalving", "UndeclaredHalving.*must declare it"),
         ("INPUT.TRANSFORMS", "GlobalNois", "INPUT.TRANSFORMS.*Did you mean GlobalNoise"),
+        ("INPUT.TRANSFORMS", "RandomContrast", "RandomContrast.*Register a function"),
         ("DATALOADER.SAMPLER_TRAIN", "ClassFrist", "SAMPLER_TRAIN.*Did you mean ClassFirst"),
     ],
 )

@@ -87,7 +87,13 @@ def build_pipeline(cfg: CfgNode, source: Source) -> Pipeline:
 
 
 def _build(name: str, cfg: CfgNode, source: Source) -> Iterator[Transform]:
-    built = find(TRANSFORM_REGISTRY, name, "INPUT.TRANSFORMS")(cfg, source)
+    builder = find(TRANSFORM_REGISTRY, name, "INPUT.TRANSFORMS")
+    if isinstance(builder, type) and issubclass(builder, T.Augmentation):
+        raise UserError(
+            f"INPUT.TRANSFORMS {name} is an Augmentation class, whose arguments are not known. "
+            "Register a function of (cfg, source) that returns an instance of it."
+        )
+    built = builder(cfg, source)
     for part in built if isinstance(built, list | tuple) else [built]:
         if isinstance(part, Transform):
             yield part

@@ -28,7 +28,7 @@ class StockAugmentation(Transform):
     def __call__(self, sample: Sample, context: Context) -> Sample:
         inputs = _SampleInput(sample)
         self.augmentation(inputs)
-        return inputs.sample._replace(image=np.ascontiguousarray(inputs.image))
+        return inputs.sample._replace(image=np.require(inputs.image, requirements="CW"))
 
 
 class _SampleInput(T.AugInput):
