@@ -80,7 +80,7 @@ def paste(sample: Sample, piece: Sample, left: int, top: int) -> Sample:
     mask = edge_bitmap(piece.edges[0], height, width)
     if not mask.any():
         return sample
-    image = np.require(sample.image, requirements="CW")
+    image = np.require(sample.image, requirements=["C", "W"])
     cv2.copyTo(piece.image, mask.view(np.uint8), image[top : top + height, left : left + width])
     piece = moved(piece, left, top)
     return sample._replace(

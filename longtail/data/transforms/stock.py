@@ -28,11 +28,13 @@ class StockAugmentation(Transform):
     def __call__(self, sample: Sample, context: Context) -> Sample:
         inputs = _SampleInput(sample)
         self.augmentation(inputs)
-        return inputs.sample._replace(image=np.require(inputs.image, requirements="CW"))
+        return inputs.sample._replace(image=np.require(inputs.image, requirements=["C", "W"]))
 
 
 class _SampleInput(T.AugInput):
     """What an `Augmentation` reads its arguments from, and hands its `Transform` to."""
+
+    image: np.ndarray
 
     def __init__(self, sample: Sample) -> None:
         super().__init__(sample.image, boxes=sample.boxes)
