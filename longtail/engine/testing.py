@@ -9,7 +9,6 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from longtail.data.datasets import Dataset, object_labels
-from longtail.evaluation.found import as_records
 from longtail.evaluation.protocol import ClassFloors, Protocol
 from longtail.evaluation.results import encode_shard, join_shards
 from longtail.files import draft_of
@@ -59,7 +58,7 @@ def save_predictions(
     shards = [path.with_name(f".longtail-shard-{rank}") for rank in range(comm.get_world_size())]
     path.parent.mkdir(parents=True, exist_ok=True)
     with shards[comm.get_rank()].open("wb") as file:
-        consume_beside(found, lambda one: file.write(encode_shard(as_records(one, *ids))))
+        consume_beside(found, lambda one: file.write(encode_shard(one, *ids)))
     comm.synchronize()
     if comm.is_main_process():
         with draft_of(path) as draft:

@@ -14,7 +14,7 @@ import numpy as np
 from longtail.data.store import Store, ranks
 from longtail.evaluation.matching import Task
 from longtail.evaluation.outcomes import Outcomes
-from longtail.evaluation.results import Results
+from longtail.structures.predictions import Predictions
 
 HIT, NEAR = 0.5, 0.1  # IoUs
 
@@ -42,7 +42,7 @@ class Errors(NamedTuple):
     """Their verdicts."""
 
 
-def classify_errors(store: Store, results: Results, task: Task, outcomes: Outcomes) -> Errors:
+def classify_errors(store: Store, results: Predictions, task: Task, outcomes: Outcomes) -> Errors:
     judged = np.flatnonzero(outcomes.right[0] | outcomes.wrong[0])
     quota = np.bincount(outcomes.object_category, minlength=task.num_categories)
     judged = judged[ranks(outcomes.category[judged]) < quota[outcomes.category[judged]]]
@@ -67,7 +67,7 @@ def classify_errors(store: Store, results: Results, task: Task, outcomes: Outcom
     return Errors(np.where(store.crowd, -1, objects), taken_for, confident, detections)
 
 
-def _best_category_on_each_object(store: Store, results: Results) -> np.ndarray:
+def _best_category_on_each_object(store: Store, results: Predictions) -> np.ndarray:
     """Among all detections, since a mistaken class is seldom one that the image was checked for."""
     categories = np.full(len(store.category), -1)
     for own, there in _by_image(store, results.image):

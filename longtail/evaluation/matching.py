@@ -7,7 +7,7 @@ evaluators mistake an id of 0 for no match, and repeated ids for one object.
 import math
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -19,22 +19,22 @@ from longtail.data.records import RunLengths, without_gc
 from longtail.data.segmentation import as_rle
 from longtail.data.store import Store, owners
 from longtail.errors import UserError
-from longtail.evaluation.results import Results
+from longtail.evaluation.results import MasksInFile
+from longtail.structures.predictions import Predictions
 
 _DETECTIONS_AT_ONCE = 60_000
 
 
 @dataclass(frozen=True)
-class Instances:
-    """Objects or detections, as columns."""
+class GroundTruth:
+    """Annotated objects, as columns."""
 
     image: np.ndarray
     category: np.ndarray
     boxes: np.ndarray
     areas: np.ndarray
     masks: list[Any] | None
-    scores: np.ndarray | None = None
-    crowd: np.ndarray | None = None
+    crowd: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Task:
 
     sizes: np.ndarray
     num_categories: int
-    objects: Instances
-    detections: Instances
+    objects: GroundTruth
+    detections: Predictions
     not_exhaustive: list[list[int]] | None
     """Each image's partly labelled categories, or None under COCO's rules."""
 
@@ -54,7 +54,7 @@ class Task:
 
 
 def tasks_in_pieces(
-    store: Store, results: Results, rows: np.ndarray, kind: str, federated: bool
+    store: Store, results: Predictions, rows: np.ndarray, kind: str, federated: bool
 ) -> Iterator[Task]:
     """A few categories at a time, which are scored apart anyway, so that memory stays bounded."""
     counts = np.bincount(results.category[rows], minlength=len(store.categories))
@@ -66,7 +66,7 @@ def tasks_in_pieces(
 @without_gc()
 def build_task(
     store: Store,
-    results: Results,
+    results: Predictions,
     rows: np.ndarray,
     kind: str,
     federated: bool,
@@ -83,32 +83,24 @@ def build_task(
         return (first <= column) & (column < categories.stop)
 
     rows, own = rows[are_wanted(results.category[rows])], np.flatnonzero(are_wanted(store.category))
-    sizes, boxes, crowd = np.array(store.sizes), results.boxes[rows], store.crowd[own]
-    areas, object_masks, masks = boxes[:, 2] * boxes[:, 3], None, None
+    sizes, crowd, object_masks = np.array(store.sizes), store.crowd[own], None
+    detections = replace(results, masks=None)[rows]
+    detections = replace(detections, category=detections.category - first)
     if kind == "segm":
-        masks = _detection_masks(results, rows, sizes)
-        areas = hotcoco.mask.area(masks).astype(float) if masks else areas
+        detections = replace(detections, masks=_detection_masks(results, rows, sizes))
         object_masks = [_object_mask(store, index) for index in own.tolist()]
         crowd |= np.diff(store.mask_starts)[own] == 0  # with no mask, neither missed nor found
     sizes[sizes[:, 0] == 0] = 2**12  # of no stated size and with no detection: any size will do
-
     # The lvis package drops empty detections once it has applied the cap. pycocotools keeps them.
-    keep = np.flatnonzero(areas > 0) if federated else np.arange(len(rows))
-    detections = Instances(
-        results.image[rows[keep]],
-        results.category[rows[keep]] - first,
-        boxes[keep],
-        areas[keep],
-        None if masks is None else [masks[row] for row in keep.tolist()],
-        scores=results.scores[rows[keep]],
-    )
-    objects = Instances(
+    if federated:
+        detections = detections[areas_of(detections) > 0]
+    objects = GroundTruth(
         store.object_images[own],
         store.category[own] - first,
         store.boxes[own],
         store.areas[own],
         object_masks,
-        crowd=crowd,
+        crowd,
     )
     partly: list[list[int]] = [[] for _ in sizes]
     wanted = are_wanted(store.not_exhaustive)
@@ -118,9 +110,17 @@ def build_task(
     return Task(sizes, len(categories), objects, detections, partly if federated else None)
 
 
-def _detection_masks(results: Results, rows: np.ndarray, sizes: np.ndarray) -> list[Any]:
+def areas_of(detections: Predictions) -> np.ndarray:
+    """Of their masks, which must be run lengths, or else of their boxes."""
+    if detections.masks:
+        return hotcoco.mask.area(list(detections.masks)).astype(float)
+    return detections.boxes[:, 2] * detections.boxes[:, 3]
+
+
+def _detection_masks(results: Predictions, rows: np.ndarray, sizes: np.ndarray) -> list[Any]:
     """Their run lengths. Fills in the `sizes` of images that state none."""
-    masks, known = results.masks(rows), sizes.tolist()
+    known = sizes.tolist()
+    masks: list[Any] = list(results[rows].masks or [None] * len(rows))
     for number, image in enumerate(results.image[rows].tolist()):
         mask = masks[number]
         try:
@@ -136,7 +136,9 @@ def _detection_masks(results: Results, rows: np.ndarray, sizes: np.ndarray) -> l
                 raise ValueError(f"its size is {mask['size']}, and its image's {known[image]}")
             _check_whole(mask)
         except (ValueError, TypeError, KeyError, msgspec.ValidationError) as error:
-            where = f"{results.source}: detection {results.numbers[rows[number]]}"
+            where = f"Detection {rows[number]}"
+            if isinstance(file := results.masks, MasksInFile):
+                where = f"{file.path}: detection {file.numbers[rows[number]]}"
             raise UserError(f"{where} has a bad segmentation ({error}).") from error
     return masks
 
@@ -198,7 +200,7 @@ def evaluate(task: Task, by_size: bool = True) -> hotcoco.COCOeval:
     columns = [found.image + 1, found.boxes, found.scores, found.category + 1]
     detections = truth.load_res(np.column_stack(columns), segmentation=found.masks)  # type: ignore[arg-type]
     if found.masks:
-        detections.update_anns(ids=np.arange(1, len(found.areas) + 1), area=found.areas)
+        detections.update_anns(ids=np.arange(1, len(found) + 1), area=areas_of(found))
 
     federated = task.not_exhaustive is not None
     with warnings.catch_warnings(action="ignore"):  # that the cap is not the standard one

@@ -35,7 +35,6 @@ class Outcomes:
     @without_gc()
     def of(task: Task) -> "Outcomes":
         found, objects = task.detections, task.objects
-        assert found.scores is not None and objects.crowd is not None
         cells = [cell for cell in evaluate(task, by_size=False).eval_imgs if cell and cell["dtIds"]]
         matched = np.zeros((THRESHOLDS, len(found.image)), np.int64)
         ignored = np.zeros(matched.shape, bool)

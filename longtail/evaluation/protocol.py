@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from longtail.data.store import Store, owners, ranks
-from longtail.evaluation.results import Results
+from longtail.structures.predictions import Predictions
 
 # AP-fixed's and AP-pool's limits (Dave et al., 2021), in place of a cap for each image.
 DETECTIONS_A_CLASS = 10_000
@@ -44,7 +44,7 @@ class Protocol:
             return f"COCO protocol (exhaustive labels, {self.kept} detections an image)"
         return f"COCO protocol (exhaustive labels, {self.cap} detections an image and class)"
 
-    def select(self, store: Store, results: Results) -> np.ndarray:
+    def select(self, store: Store, results: Predictions) -> np.ndarray:
         """The rows of `results` within the cap that can change the score."""
         pairs = pair_keys(store, results.image, results.category)
         within_cap = best_of_each(
@@ -52,7 +52,7 @@ class Protocol:
         )
         return np.flatnonzero(within_cap & self.is_checked(store, results))
 
-    def select_by_class(self, store: Store, results: Results) -> np.ndarray:
+    def select_by_class(self, store: Store, results: Predictions) -> np.ndarray:
         """The same for AP-fixed and AP-pool."""
         best = best_of_each(results.category, results.scores, DETECTIONS_A_CLASS)
         return np.flatnonzero(best & self.is_checked(store, results))
@@ -64,7 +64,7 @@ class Protocol:
         absent = store.negatives[slice(*store.negative_starts[image : image + 2])]
         return np.concatenate([store.category[store.objects(image)], absent])
 
-    def is_checked(self, store: Store, results: Results) -> np.ndarray:
+    def is_checked(self, store: Store, results: Predictions) -> np.ndarray:
         """Whether each detection's class was looked for in its image."""
         checked = np.ones(len(results), bool)
         if self.federated:

@@ -12,23 +12,24 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
-from longtail.data.records import NULL, Id, Image, RunLengths, same_id, standard_json, without_gc
+from longtail.data.records import NULL, Id, Image, same_id, standard_json, without_gc
 from longtail.data.segmentation import has_numbers, measure, parse_mask
 from longtail.data.store import Store
 from longtail.errors import UserError
 from longtail.evaluation.result_ids import LEFT_OUT, Places
 from longtail.files import atomic_write
 from longtail.structures.classes import Category
+from longtail.structures.predictions import Predictions
 
 _CHUNK = 5000
 
 
-class Detection(Struct, gc=False, omit_defaults=True):
+class _Record(Struct, gc=False, omit_defaults=True):
     image_id: Id
     category_id: Id
     bbox: list[float]
     score: float
-    segmentation: RunLengths | None = None
+    segmentation: Any = None
 
 
 class _Fields(Struct, gc=False):
@@ -52,11 +53,26 @@ class _Mask(Struct, gc=False):
 
 
 _decode_fields = msgspec.json.Decoder(_Fields, strict=False).decode
+_decode_mask = msgspec.json.Decoder(_Mask).decode
 
 
-def encode_shard(detections: Sequence[Detection]) -> bytes:
-    """Some detections as a piece of a shard: each follows a comma, so that pieces join."""
-    return b",\n" + msgspec.json.encode(detections)[1:-1] if detections else b""
+def encode_shard(
+    found: Predictions, image_ids: Sequence[Id], category_ids: Sequence[Id | None]
+) -> bytes:
+    """A piece of a shard, in the user's own ids. It begins with a comma, so that pieces join.
+
+    A class whose id is None is not in the user's file, and is left out.
+    """
+    records: Iterable[_Record] = map(
+        _Record,
+        [image_ids[image] for image in found.image.tolist()],
+        [category_ids[label] for label in found.category.tolist()],
+        found.boxes.round(3).tolist(),
+        found.scores.tolist(),
+        found.masks or [None] * len(found),
+    )
+    records = [record for record in records if record.category_id is not None]
+    return b",\n" + msgspec.json.encode(records)[1:-1] if records else b""
 
 
 def join_shards(shards: Iterable[Path], path: Path) -> None:
@@ -74,36 +90,32 @@ def join_shards(shards: Iterable[Path], path: Path) -> None:
         shard.unlink()
 
 
-@dataclass(frozen=True)
-class Results:
-    """A results file as columns. Masks stay unparsed until they are known to matter."""
+@dataclass
+class MasksInFile(Sequence[Any]):
+    """The masks of a results file, each of which stays unparsed until it is asked for."""
 
-    source: str
-    image: np.ndarray  # places in the store
-    category: np.ndarray
-    boxes: np.ndarray  # x, y, width, height
-    scores: np.ndarray
-    has_masks: bool
-    numbers: np.ndarray  # places in `records`, some of which are not scored
-    records: Sequence[Raw]
+    path: Path
     file: mmap.mmap
+    records: Sequence[Raw]
+    numbers: np.ndarray  # each mask's place in `records`, some of which are not scored
+    _reads: int = 0
 
     def __len__(self) -> int:
-        return len(self.scores)
+        return len(self.numbers)
 
-    def masks(self, rows: np.ndarray) -> list[Any]:
-        decode = msgspec.json.Decoder(_Mask).decode
-        masks = []
-        for start in range(0, len(rows), _CHUNK):
-            chunk = self.numbers[rows[start : start + _CHUNK]].tolist()
-            masks += [decode(self.records[number]).segmentation for number in chunk]
+    def __getitem__(self, row: Any) -> Any:
+        self._reads += 1
+        if self._reads % _CHUNK == 0:
             self.file.madvise(mmap.MADV_DONTNEED)
-        return masks
+        return _decode_mask(self.records[self.numbers[row]]).segmentation
 
 
 @without_gc()
-def read_results(path: Path, store: Store) -> Results:
-    """Reads a list of detections, or a COCO file whose annotations have scores."""
+def read_results(path: Path, store: Store) -> Predictions:
+    """Reads a list of detections, or a COCO file whose annotations have scores.
+
+    Images and categories are given as their places in `store`.
+    """
     try:
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -137,8 +149,8 @@ def read_results(path: Path, store: Store) -> Results:
     keep[_repeats(np.flatnonzero(np.isin(image, merged)), records, image, category, boxes)] = False
     if not keep.all():
         image, category, boxes, scores = image[keep], category[keep], boxes[keep], scores[keep]
-    numbers = np.flatnonzero(keep)
-    return Results(str(path), image, category, boxes, scores, has_masks, numbers, records, mapped)
+    masks = MasksInFile(path, mapped, records, np.flatnonzero(keep)) if has_masks else None
+    return Predictions(image, category, boxes, scores, masks)
 
 
 def _records(text: memoryview, store: Store) -> tuple[list[Raw], Places]:

@@ -11,9 +11,9 @@ from longtail.data.store import Store
 from longtail.errors import UserError
 from longtail.evaluation.matching import Task, build_task, precision, tasks_in_pieces
 from longtail.evaluation.protocol import Protocol
-from longtail.evaluation.results import Results
 from longtail.evaluation.variants import boundary_precision, pooled_precision
 from longtail.structures.classes import FREQUENCY_GROUPS, Classes, frequency_group
+from longtail.structures.predictions import Predictions
 
 Metrics = dict[str, float | None]
 """In percent, and None where there are no objects. A class's AP is under "AP-<name>"."""
@@ -35,7 +35,10 @@ class Scorer:
     """Edges between bins of training instances. The bins are scored as AP1, AP2 and so on."""
 
     def __call__(
-        self, results: Results, uncapped: Results | None = None, with_masks: bool | None = None
+        self,
+        results: Predictions,
+        uncapped: Predictions | None = None,
+        with_masks: bool | None = None,
     ) -> Scores:
         """Scores the boxes, and the masks if both sides have them.
 
@@ -43,7 +46,7 @@ class Scorer:
         makes masks, which an empty file does not show.
         """
         if with_masks is None:
-            with_masks = results.has_masks or not len(results)
+            with_masks = results.masks is not None or not len(results)
         kinds = ["bbox", "segm"] if with_masks and self.store.has_masks else ["bbox"]
         rows, scores = self.protocol.select(self.store, results), {}
         for kind in kinds:
@@ -111,7 +114,7 @@ class Scorer:
         }
         return {f"AP{suffix}": percent(ap)} | by_group
 
-    def _uncapped(self, results: Results, kind: str) -> Metrics:
+    def _uncapped(self, results: Predictions, kind: str) -> Metrics:
         rows = self.protocol.select_by_class(self.store, results)
         inputs = (self.store, results, rows, kind, self.protocol.federated)
         metrics: Metrics = {}

@@ -15,7 +15,7 @@ from longtail.data.store import Store
 from longtail.evaluation.matching import tasks_in_pieces
 from longtail.evaluation.outcomes import Outcomes
 from longtail.evaluation.protocol import Protocol
-from longtail.evaluation.results import Results
+from longtail.structures.predictions import Predictions
 
 DEFAULT_THRESHOLD = 0.3  # for a checkpoint that has none of its own
 MIN_OBJECTS = 20  # for a class to get a threshold of its own
@@ -65,12 +65,11 @@ class Matches:
     num_objects: np.ndarray  # of each category, without crowds
 
     @staticmethod
-    def of(store: Store, results: Results, protocol: Protocol) -> "Matches":
+    def of(store: Store, results: Predictions, protocol: Protocol) -> "Matches":
         rows, pieces, first = protocol.select(store, results), [], 0
         for task in tasks_in_pieces(store, results, rows, "bbox", protocol.federated):
             outcomes = Outcomes.of(task)
             judged = outcomes.right[0] | outcomes.wrong[0]
-            assert task.detections.scores is not None
             scores, category = task.detections.scores[outcomes.row], outcomes.category + first
             objects = np.bincount(outcomes.object_category, minlength=task.num_categories)
             pieces.append((category[judged], scores[judged], outcomes.right[0, judged], objects))
@@ -107,7 +106,7 @@ class Matches:
 
 
 def choose_thresholds(
-    store: Store, results: Results, protocol: Protocol, class_names: Sequence[str]
+    store: Store, results: Predictions, protocol: Protocol, class_names: Sequence[str]
 ) -> dict[str, float] | None:
     """A threshold for each of the model's classes, or None if no detection is correct."""
     matches = Matches.of(store, results, protocol)

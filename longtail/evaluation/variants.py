@@ -10,7 +10,8 @@ import hotcoco
 import numpy as np
 
 from longtail.data.segmentation import as_rle
-from longtail.evaluation.matching import Instances, Task, image_records, precision
+from longtail.evaluation.matching import GroundTruth, Task, areas_of, image_records, precision
+from longtail.structures.predictions import Predictions
 
 
 def pooled_precision(task: Task, pools: np.ndarray) -> np.ndarray:
@@ -21,14 +22,12 @@ def pooled_precision(task: Task, pools: np.ndarray) -> np.ndarray:
     """
     count, parts = task.num_categories, (task.objects, task.detections)
     pairs = np.unique(np.concatenate([part.image * count + part.category for part in parts]))
-    objects, detections = (
-        replace(
-            part,
-            image=np.searchsorted(pairs, part.image * count + part.category),
-            category=pools[part.category],
-        )
-        for part in parts
-    )
+
+    def pooled(part: Any) -> Any:
+        image = np.searchsorted(pairs, part.image * count + part.category)
+        return replace(part, image=image, category=pools[part.category])
+
+    objects, detections = map(pooled, parts)
     partly = None
     if task.not_exhaustive is not None:
         partly = [
@@ -49,7 +48,15 @@ def boundary_precision(task: Task) -> np.ndarray:
             super()._prepare()
             self.params.compute_boundary = True
 
-    objects, detections = _records(task, task.objects), _records(task, task.detections)
+    labels, predicted = task.objects, task.detections
+    objects = _records(task, labels, area=labels.areas, iscrowd=labels.crowd.astype(int))
+    detections = _records(
+        task,
+        predicted,
+        area=areas_of(predicted),
+        score=predicted.scores,
+        iscrowd=0 * predicted.image,
+    )
     rivals = defaultdict(list)
     for record in objects:
         record["boundary"] = _boundary(record["segmentation"])
@@ -73,17 +80,17 @@ def boundary_precision(task: Task) -> np.ndarray:
     return np.where(values < 0, np.nan, values)
 
 
-def _records(task: Task, part: Instances) -> list[dict[str, Any]]:
+def _records(
+    task: Task, part: GroundTruth | Predictions, **extra: np.ndarray
+) -> list[dict[str, Any]]:
     assert part.masks is not None
-    zeros, sizes = np.zeros(len(part.image)), task.sizes[part.image].tolist()
+    sizes = task.sizes[part.image].tolist()
     columns = {
         "id": range(1, len(part.image) + 1),
         "image_id": (part.image + 1).tolist(),
         "category_id": (part.category + 1).tolist(),
-        "area": part.areas.tolist(),
         "bbox": part.boxes.tolist(),
-        "score": (zeros if part.scores is None else part.scores).tolist(),
-        "iscrowd": (zeros if part.crowd is None else part.crowd).astype(int).tolist(),
+        **{key: values.tolist() for key, values in extra.items()},
         "segmentation": [
             as_rle(mask, *size) if isinstance(mask, list) else mask
             for mask, size in zip(part.masks, sizes, strict=True)

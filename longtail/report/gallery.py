@@ -55,7 +55,6 @@ def mistakes(analysis: Analysis) -> dict[str, list[Photo]]:
         caption = f"{names[store.category[index]]}: {why}"
         misses.append(photo(store.object_images[index], store.boxes[index], _TRUTH, caption))
 
-    assert found.scores is not None
     scores, category = found.scores[errors.confident], found.category[errors.confident]
     false = np.flatnonzero((errors.detections > Verdict.CORRECT) & in_group[category])
     for index in _worst(false, scores[false], category[false]):

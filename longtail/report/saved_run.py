@@ -14,13 +14,14 @@ from longtail.data.datasets import count_classes, open_annotations
 from longtail.data.store import Store
 from longtail.errors import UserError
 from longtail.evaluation.errors import Errors, classify_errors
-from longtail.evaluation.matching import Instances, build_task
+from longtail.evaluation.matching import build_task
 from longtail.evaluation.outcomes import Outcomes
 from longtail.evaluation.protocol import Protocol
 from longtail.evaluation.results import read_results
 from longtail.evaluation.scoring import Scorer, Scores
 from longtail.mosaicos.object_centric import ObjectCentric, find_object_centric
 from longtail.structures.classes import Classes
+from longtail.structures.predictions import Predictions
 
 
 class SavedRun:
@@ -103,7 +104,7 @@ class Analysis:
     image_root: Path
     protocol: Protocol
     groups: np.ndarray
-    detections: Instances
+    detections: Predictions
     outcomes: dict[str, Outcomes]
     errors: Errors
 
