@@ -11,9 +11,9 @@ from longtail.console import printable
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("annotations", type=Path, help="an LVIS- or COCO-format file")
-    add("--images", type=Path, metavar="DIR", help="where its pictures are, to decode them all")
-    add("--object-centric", action="append", default=[], metavar="DIR", help="one folder a class")
+    add("annotations", metavar="DATASET", help="a file, folder or zip: COCO, YOLO, VOC or LabelMe")
+    add("--images", type=Path, metavar="DIR", help="where its images are, if they are not with it")
+    add("--object-centric", action="append", default=[], metavar="DIR", help="one folder per class")
     add("--json", action="store_true", help="print the findings as JSON")
 
 

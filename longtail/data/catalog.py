@@ -21,7 +21,7 @@ def load_registered(name: str) -> tuple[Store, Path]:
     """The dataset's annotations and the folder that its file names start from."""
     if name not in DatasetCatalog:
         hint = suggestion(name, DatasetCatalog.list())
-        raise UserError(f"{name} is neither an annotation file nor a registered dataset.{hint}")
+        raise UserError(f"{name} is neither a file, a folder nor a registered dataset.{hint}")
     metadata = MetadataCatalog.get(name)
     loader = getattr(DatasetCatalog.data[name], "__module__", "")
     if loader in ("detectron2.data.datasets.coco", "detectron2.data.datasets.lvis"):

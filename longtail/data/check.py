@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from longtail.console import Progress, table
-from longtail.data.cache import load_store
+from longtail.data.cache import read_split
 from longtail.data.datasets import count_classes, inspect_images, with_images
-from longtail.data.image_names import find_images
+from longtail.data.formats import Split, find_splits
+from longtail.data.image_names import find_images, image_folder
 from longtail.data.images import BrokenImage, ImageFile
 from longtail.data.store import Store
 from longtail.errors import UserError, some
 from longtail.mosaicos.object_centric import find_object_centric
-from longtail.structures.classes import FREQUENCY_GROUPS
+from longtail.structures.classes import FREQUENCY_GROUPS, Category
 
 
 @dataclass
@@ -34,12 +35,18 @@ class Findings:
     labels: str = ""
     groups: dict[str, int] = field(default_factory=dict)
     classes: list[ClassRow] = field(default_factory=list)
+    splits: dict[str, dict[str, int]] = field(default_factory=dict)
+    """The images and objects of each split, if there are several."""
     repaired: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [self._histogram(), self._totals()] if self.classes else []
+        lines += [
+            f"Split {name}: {counts['images']:,} images, {counts['objects']:,} objects."
+            for name, counts in self.splits.items()
+        ]
         lines += self.notes
         lines += [f"Repaired: {repair}: {count:,}." for repair, count in self.repaired.items()]
         lines += [f"Fault: {fault}" for fault in self.faults] or ["No faults."]
@@ -65,54 +72,75 @@ class Findings:
 
 
 def check(
-    annotations: Path, images: Path | None = None, object_centric: Sequence[str] = ()
+    dataset: str | Path, images: str | Path | None = None, object_centric: Sequence[str] = ()
 ) -> Findings:
-    """With no `images`, the pictures are checked only if some lie beside the annotations."""
+    """Checks every split. The classes and totals are those of the first, which trains.
+
+    With no `images`, the images are checked only if some are found with the annotations.
+    """
+    findings, categories = Findings(), []
     try:
-        store = load_store(annotations)
+        splits = find_splits(dataset, images or "")
     except UserError as error:
         return Findings(faults=[str(error)])
-    classes = count_classes([store])
-    columns = (classes.names, classes.frequencies, classes.image_counts, classes.instance_counts)
-    findings = Findings(
-        images=len(store),
-        objects=len(store.category),
-        with_masks=int(np.count_nonzero(np.diff(store.mask_starts))),
-        labels="federated" if store.is_federated else "exhaustive",
-        groups={group: classes.frequencies.count(group) for group in FREQUENCY_GROUPS},
-        classes=[ClassRow(*row) for row in zip(*columns, strict=True)],
-        repaired=store.repairs,
-    )
-    if not classes.num_images:
-        findings.faults.append(f"{annotations} has no objects.")
-    _check_images(
-        str(annotations), store, images or annotations.parent, images is not None, findings
-    )
-    if object_centric:
+    for split in splits:
+        prefix = f"{split.name}: " if len(splits) > 1 else ""
         try:
-            pictures = find_object_centric(object_centric, store.categories)
+            store = read_split(split)
+            if split is splits[0]:
+                _describe(store, split, findings)
+                categories = store.categories
+            if len(splits) > 1:
+                findings.splits[split.name] = {"images": len(store), "objects": len(store.boxes)}
+            findings.repaired |= {prefix + repair: n for repair, n in store.repairs.items()}
+            store = _check_images(store, split, bool(images), findings)
+            findings.repaired |= {prefix + repair: n for repair, n in store.repairs.items()}
         except UserError as error:
             findings.faults.append(str(error))
-        else:
-            counts = np.bincount(pictures.labels, minlength=len(classes)).tolist()
-            for row, count in zip(findings.classes, counts, strict=True):
-                row.object_centric = count
-            findings.notes.append(pictures.coverage(classes.names))
-            _decode_all(pictures.paths, None, findings)
+    if object_centric and categories:
+        _check_object_centric(object_centric, categories, findings)
     return findings
 
 
-def _check_images(name: str, store: Store, root: Path, is_given: bool, findings: Findings) -> None:
+def _describe(store: Store, split: Split, findings: Findings) -> None:
+    classes = count_classes([store])
+    columns = (classes.names, classes.frequencies, classes.image_counts, classes.instance_counts)
+    findings.images, findings.objects = len(store), len(store.category)
+    findings.with_masks = int(np.count_nonzero(np.diff(store.mask_starts)))
+    findings.labels = "federated" if store.is_federated else "exhaustive"
+    findings.groups = {group: classes.frequencies.count(group) for group in FREQUENCY_GROUPS}
+    findings.classes = [ClassRow(*row) for row in zip(*columns, strict=True)]
+    if not classes.num_images:
+        findings.faults.append(f"{split.origin} has no objects.")
+
+
+def _check_object_centric(
+    folders: Sequence[str], categories: list[Category], findings: Findings
+) -> None:
+    try:
+        found = find_object_centric(folders, categories)
+    except UserError as error:
+        findings.faults.append(str(error))
+        return
+    counts = np.bincount(found.labels, minlength=len(categories)).tolist()
+    for row, count in zip(findings.classes, counts, strict=True):
+        row.object_centric = count
+    findings.notes.append(found.coverage([category.name for category in categories]))
+    _decode_all(found.paths, None, findings)
+
+
+def _check_images(store: Store, split: Split, is_given: bool, findings: Findings) -> Store:
+    """Returns the store, with any repairs that only the images' own sizes call for."""
+    root = image_folder(store, split.image_folders)
     paths, missing = find_images(store, root)
     if not is_given and len(missing) == len(store):
-        findings.notes.append("The images were not checked: --images says where they are.")
+        note = "The images were not checked: --images says where they are."
+        findings.notes += [] if note in findings.notes else [note]
     elif missing:
         findings.faults.append(f"{len(missing):,} images are not in {root}: {some(missing)}.")
     elif _decode_all(paths, store.sizes, findings):
-        try:
-            findings.repaired = with_images(name, store, paths).store.repairs
-        except UserError as error:
-            findings.faults.append(str(error))
+        return with_images(split.origin, store, paths).store
+    return store
 
 
 def _decode_all(paths: np.ndarray, sizes: np.ndarray | None, findings: Findings) -> bool:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from longtail.data.cache import load_store
-from longtail.data.image_names import find_images
+from longtail.data.cache import read_split
+from longtail.data.formats import find_split, is_dataset
+from longtail.data.image_names import find_images, image_folder
 from longtail.data.images import BrokenImage, ImageFile, SkippedImages, image_size
 from longtail.data.selection import distinct_pairs
 from longtail.data.sense import checked_for_sense
@@ -47,13 +48,14 @@ def is_annotation_file(name: str) -> bool:
 
 
 def open_annotations(name: str, image_root: str = "") -> tuple[Store, Path]:
-    """`name` is a registered dataset, or a file whose pictures are in `image_root` or beside it.
+    """`name` is a registered dataset, a dataset of one split, or PATH:SPLIT.
 
     Returns its annotations, and the folder that their file names start from.
     """
-    if is_annotation_file(name):
-        path = Path(name).expanduser()
-        return load_store(path), Path(image_root).expanduser() if image_root else path.parent
+    if is_dataset(name) or Path(name).is_file():
+        split = find_split(name, image_root)
+        store = read_split(split)
+        return store, image_folder(store, split.image_folders)
     from longtail.data.catalog import load_registered  # imports torch
 
     return load_registered(name)

@@ -12,12 +12,23 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from longtail.data.images import IMAGE_SUFFIXES, is_image_name
+from longtail.data.images import IMAGE_SUFFIXES
 from longtail.data.store import Store
 from longtail.data.walking import walk
 
 # Label Studio puts a hash before an uploaded file's name, and COCO 2014 its split.
 _ADDED_PREFIX = re.compile(r"^(?:[0-9a-f]{8}(?:-[0-9a-f-]{27})?(?:-|__?)|coco_[a-z]+2014_)")
+
+
+def image_folder(store: Store, candidates: Sequence[Path]) -> Path:
+    """The first candidate that holds a few of the store's images, or else the last."""
+    rows = sorted({0, len(store) // 2, len(store) - 1})
+    names, urls = ([os.fsdecode(n) for n in c[rows]] for c in (store.file_names, store.url_names))
+    for spelling in (names, urls, [posixpath.basename(name) for name in names]):
+        for folder in candidates:
+            if all(os.path.isfile(folder / name) for name in spelling):
+                return folder
+    return candidates[-1]
 
 
 def find_images(store: Store, root: Path) -> tuple[np.ndarray, list[str]]:
@@ -59,7 +70,8 @@ def _search(
 ) -> tuple[np.ndarray, list[str]]:
     """Fills in the `lost` rows of `paths`, from the files that no other row has."""
     found = {os.path.normpath(os.fsdecode(path)) for path in set(paths) - {paths[r] for r in lost}}
-    files = [f for f in walk(str(root)) if is_image_name(f) and os.path.normpath(f) not in found]
+    files = [file for file in walk(str(root)) if file.lower().endswith(IMAGE_SUFFIXES)]
+    files = [file for file in files if os.path.normpath(file) not in found]
     wanted = [os.fsdecode(names[row]) for row in lost]
     # Where a name's own folder holds other images, its namesake elsewhere is a different image.
     homes, missing = {os.path.dirname(path) for path in found}, []

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 
 import numpy as np
 import pytest
@@ -209,12 +210,13 @@ def test_another_kind_of_json_is_called_what_it_is(content, kind, tmp_path):
         ("a", "a.png"),
     ],
 )
-def test_a_name_that_fits_one_file_finds_it(name, file, tmp_path):
+def test_a_name_that_fits_one_file_finds_it(name, file, tmp_path, monkeypatch):
     for relative in (file, "part1/b.png"):
         (tmp_path / relative).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / relative).touch()
     path = write_json(tmp_path / "data.json", coco({}, images=(name, "b.png")))
-    paths = [path.decode() for path in load_dataset(str(path)).paths]
+    monkeypatch.chdir(tmp_path)
+    paths = [os.path.abspath(image.decode()) for image in load_dataset(path.name).paths]
     assert paths == [str(tmp_path / file), str(tmp_path / "part1/b.png")]
 
 
