@@ -2,6 +2,7 @@
 
 import io
 import logging
+import struct
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -106,8 +107,26 @@ class ImageFile(NamedTuple):
 
 def image_size(path: str) -> Size:
     """The size that a viewer shows. Only the file's header is read."""
-    with _reading(path), Image.open(path) as header:
-        return _displayed_size(header)[0]
+    with _reading(path):
+        with open(path, "rb", buffering=0) as file:
+            size = _plain_jpeg_size(file.read(4096))
+        if size:
+            return size
+        with Image.open(path) as header:
+            return _displayed_size(header)[0]
+
+
+def _plain_jpeg_size(start: bytes) -> Size | None:
+    """The size of a JPEG with no EXIF data. With Pillow, YOLO labels take half as long again."""
+    place = 2 if start.startswith(b"\xff\xd8") else len(start)
+    while place + 9 <= len(start):
+        marker, length, height, width = struct.unpack_from(">HHxHH", start, place)
+        if marker in (0xFFC0, 0xFFC1, 0xFFC2):  # the start of the frame
+            return (height, width) if height and width else None
+        if marker == 0xFFE1 or not 0xFFC0 < marker < 0xFFFF:  # EXIF, or no marker
+            return None
+        place += 2 + length
+    return None
 
 
 def _displayed_size(header: Image.Image) -> tuple[Size, int]:

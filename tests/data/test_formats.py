@@ -28,6 +28,7 @@ from longtail.data.formats import (
     is_dataset,
     split_name,
 )
+from longtail.data.images import image_size
 from longtail.data.segmentation import measure
 from longtail.errors import UserError
 
@@ -406,6 +407,15 @@ def test_yolo_labels_take_images_from_elsewhere_as_a_viewer_shows_them(tmp_path)
     with pytest.raises(UserError, match=r"no image.*IMAGE_ROOT"):
         load_store(f"{folder}:val")
     assert read(f"{folder}:val", images) == DATA["val"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"progressive": True}, {"comment": b"\xff\xc0" * 9}, {"icc_profile": bytes(9000)}],
+)
+def test_a_jpegs_size_is_read_from_its_header(options, tmp_path):
+    Image.new("RGB", (300, 20)).save(tmp_path / "a.jpg", **options)
+    assert image_size(str(tmp_path / "a.jpg")) == (20, 300)
 
 
 def test_check_names_a_damaged_image_of_a_yolo_dataset(tmp_path):
