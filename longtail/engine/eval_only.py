@@ -3,6 +3,7 @@
 import logging
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from detectron2.config import CfgNode
@@ -72,15 +73,18 @@ def eval_only(cfg: CfgNode, resume: bool = False) -> Path:
 def _weights(cfg: CfgNode, resume: bool) -> Weights:
     folder = Path(cfg.OUTPUT_DIR).expanduser()
     if resume and (checkpoint := latest_checkpoint(folder)):
-        return from_checkpoint(f"the newest checkpoint in {folder}", checkpoint)
-    weights = read_weights(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None
-    if not weights or not any("cls_score" in key for key in weights.state):
-        given = f"{weights.source} is not a whole detector" if weights else "it is empty"
+        weights = from_checkpoint(f"the newest checkpoint in {folder}", checkpoint)
+        # A stage's checkpoints are saved before it is evaluated, and so hold no thresholds.
+        evaluation = Evaluation.read(folder / weights.stage)
+        return replace(weights, thresholds=evaluation.thresholds if evaluation else None)
+    given = read_weights(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None
+    if not given or not any("cls_score" in key for key in given.state):
+        problem = f"{given.source} is not a whole detector" if given else "it is empty"
         raise UserError(
             f"--eval-only needs a trained detector as MODEL.WEIGHTS, such as a run's "
-            f"model_final.pth, and {given}."
+            f"model_final.pth, and {problem}."
         )
-    return weights
+    return given
 
 
 def _training_sets(cfg: CfgNode, weights: Weights) -> list[Dataset]:

@@ -21,7 +21,8 @@ from longtail.engine.testing import predict_test_set, uncapped_file
 from longtail.evaluation.caveats import caveats
 from longtail.evaluation.protocol import Protocol
 from longtail.evaluation.results import read_results
-from longtail.evaluation.scoring import Scorer, Scores
+from longtail.evaluation.scoring import Scorer
+from longtail.evaluation.thresholds import choose_thresholds
 from longtail.modeling import LongTailRCNN
 from longtail.outputs import Outputs
 from longtail.structures.classes import Classes
@@ -58,6 +59,8 @@ class Evaluator:
     outputs: Outputs
     overlaps: Sequence[np.ndarray]
     """For each test set, which of its images are training images."""
+    chooses_thresholds: bool = False
+    """Whether to choose thresholds on the first annotated test set, or record the weights' own."""
 
     def files(self, folder: Path) -> list[Path]:
         """The predictions, and the other files that an evaluation in `folder` may write."""
@@ -83,19 +86,12 @@ class Evaluator:
             Evaluation.remove(self.outputs, folder)
             for outdated in folder.glob(run_folder.PREDICTIONS):
                 self.outputs.remove(outdated)
-        for number, (dataset, path) in enumerate(
-            zip(self.datasets, self.files(folder), strict=False)
-        ):
+        files = run_folder.prediction_files(folder, self.cfg.DATASETS.TEST)
+        for number, (dataset, path) in enumerate(zip(self.datasets, files, strict=True)):
             paths = predict_test_set(model, self.cfg, dataset, self.classes, self.outputs, path)
             if comm.is_main_process():
-                record = evaluation.provenance[dataset.name] = self._provenance(number, weights)
-                if len(dataset.store.category):
-                    evaluation.results[dataset.name] = self._score(number, paths)
-                else:
-                    record.notes = [
-                        f"{dataset.name} has no annotations, so it has no scores. The detections "
-                        f"to submit are in {path}."
-                    ]
+                evaluation.provenance[dataset.name] = self._provenance(number, weights)
+                self._score(number, paths, evaluation)
                 logger.info(format_results(dataset.name, {"": evaluation}))
         comm.synchronize()
         return evaluation
@@ -111,14 +107,25 @@ class Evaluator:
         protocol = Protocol.allowing(store, test.DETECTIONS_PER_IMAGE)
         return Scorer(store, protocol, self.classes, test.METRICS, test.COUNT_BINS)
 
-    def _score(self, number: int, paths: list[Path]) -> Scores:
-        scorer = self._scorer(number)
+    def _score(self, number: int, paths: list[Path], evaluation: Evaluation) -> None:
+        """Adds one test set's results to `evaluation`, and completes its provenance."""
+        name, scorer = self.datasets[number].name, self._scorer(number)
+        record = evaluation.provenance[name]
+        if not len(scorer.store.category):
+            record.notes = [
+                f"{name} has no annotations, so it has no scores. The detections to submit are in "
+                f"{paths[0]}."
+            ]
+            return
         capped, *uncapped = (read_results(path, scorer.store) for path in paths)
         scores = scorer(capped, next(iter(uncapped), None), self.cfg.MODEL.MASK_ON)
         if self.overlaps[number].any():
             for metrics in scores.values():
                 metrics["train_overlap"] = float(100 * self.overlaps[number].mean())
-        return scores
+        if self.chooses_thresholds and not (evaluation.results or self.cfg.TEST.ORACLE_CLASSES):
+            names = self.classes.names
+            record.thresholds = choose_thresholds(scorer.store, capped, scorer.protocol, names)
+        evaluation.results[name] = scores
 
     def _provenance(self, number: int, weights: Weights) -> Provenance:
         annotations, images, settings = self._tests[self.datasets[number].name]
@@ -135,6 +142,7 @@ class Evaluator:
             settings=settings,
             protocol=protocol,
             notes=self.notes(number),
+            thresholds=None if self.chooses_thresholds else weights.thresholds,
         )
 
     @cached_property

@@ -113,7 +113,9 @@ def _prepare(cfg: CfgNode, data: RunData, outputs: Outputs) -> list[StageRun]:
     device, stages = choose_device(cfg), []
     for number, (name, own) in enumerate(stages_of(cfg)):
         overlaps = data.overlaps(number) if comm.is_main_process() else []
-        evaluator = Evaluator(own, data.test(own), data.classes, outputs, overlaps)
+        evaluator = Evaluator(
+            own, data.test(own), data.classes, outputs, overlaps, chooses_thresholds=True
+        )
         stages.append(StageRun(number, name, own, cfg, data, device, evaluator))
         for dataset in evaluator.datasets:
             check_test_set(dataset, data.classes)
