@@ -144,7 +144,7 @@ def _find(name: str, folder: Path) -> Path:
     for path in (folder / Path(name).expanduser(), recipe):
         if path.is_file():
             return path
-    raise UserError(f"{name} is neither a config file nor a recipe.{suggestion(name, recipes())}")
+    raise UserError(f"There is no file or recipe {name}.{suggestion(name, recipes())}")
 
 
 def _merge_file(cfg: CfgNode, path: Path, children: tuple[Path, ...]) -> None:

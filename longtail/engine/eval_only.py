@@ -19,7 +19,7 @@ from longtail.config import as_dict, from_dict, stages_of
 from longtail.data.datasets import Dataset, count_classes, load_dataset, open_annotations
 from longtail.engine.data_checks import check_test_set, find_overlap
 from longtail.engine.evaluator import Evaluator
-from longtail.engine.run_data import fit_caps_to, open_dataset
+from longtail.engine.run_data import choose_splits, fit_caps_to, open_dataset
 from longtail.errors import UserError
 from longtail.structures.classes import Classes
 
@@ -42,6 +42,9 @@ def eval_only(cfg: CfgNode, resume: bool = False) -> Path:
     adopt_settings(cfg, weights)
     if weights.config and not weights.config["MODEL"]["MASK_ON"]:
         cfg.MODEL.MASK_ON = False  # as a run does when its data has no masks
+    choose_splits(cfg, "TEST")
+    with suppress(UserError):  # the training data is not needed
+        choose_splits(cfg, "TRAIN")
     stages = dict(stages_of(cfg))
     cfg = stages.get(weights.stage) or list(stages.values())[-1]
     if not cfg.DATASETS.TEST:

@@ -32,7 +32,7 @@ from longtail.engine.data_checks import (
 )
 from longtail.engine.evaluator import Evaluator
 from longtail.engine.optimizer import auto_length
-from longtail.engine.run_data import RunData, fit_caps_to
+from longtail.engine.run_data import RunData, choose_splits, fit_caps_to
 from longtail.engine.stage import StageRun
 from longtail.errors import UserError
 from longtail.outputs import Outputs
@@ -54,6 +54,8 @@ def train(cfg: CfgNode, resume: bool = False) -> Path:
         elif cfg.MODEL.WEIGHTS:
             weights = read_weights(cfg.MODEL.WEIGHTS)
         drop_optional_mosaics(cfg)
+        choose_splits(cfg, "TRAIN")
+        choose_splits(cfg, "TEST")
         data = RunData(stages_of(cfg), cfg.DATASETS.TRAIN)
         if checkpoint and weights and weights.classes:
             resuming.check_same_classes(weights.classes, data.classes)

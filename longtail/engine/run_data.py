@@ -17,6 +17,7 @@ from longtail.data.build import build_batches
 from longtail.data.cache import load_store
 from longtail.data.copies import shared_images
 from longtail.data.datasets import Dataset, all_categories, count_classes, load_dataset
+from longtail.data.formats import split_name
 from longtail.data.image_names import find_images
 from longtail.data.loader import TrainingBatches
 from longtail.errors import UserError
@@ -40,6 +41,15 @@ def open_dataset(name: str, image_root: str) -> Dataset:
     for repair, count in store.repairs.items():
         logger.warning(f"{name}: {repair}: {count:,}.")
     return dataset
+
+
+def choose_splits(cfg: CfgNode, key: str) -> None:
+    """Where DATASETS.TRAIN or DATASETS.TEST names a dataset of several splits, chooses one."""
+    role = "train" if key == "TRAIN" else "val"
+    for node in (cfg, *cfg.STAGES.values()):
+        if key in (data := node.get("DATASETS", {})):
+            image_root = data.get("IMAGE_ROOT", cfg.DATASETS.IMAGE_ROOT)
+            data[key] = tuple(split_name(name, role, image_root) for name in data[key])
 
 
 def fit_caps_to(cfg: CfgNode, datasets: Sequence[Dataset]) -> None:

@@ -4,13 +4,13 @@ import pytest
 import torch
 from helpers import read_json, run_smoke, write_json
 
-from longtail import Detector
 from longtail.checkpoint.provenance import read_provenance
+from longtail.checkpoint.weight_files import read_weights
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
-def test_thresholds_reach_the_detector_and_are_not_inherited(smoke_run, shapes, tmp_path):
+def test_thresholds_reach_the_checkpoints_and_are_not_inherited(smoke_run, shapes, tmp_path):
     # With the model's own best detections as the ground truth, some are correct.
     found = read_json(smoke_run / "scenes" / "predictions_val.json")
     objects = [{key: d[key] for key in ("image_id", "category_id", "bbox")} for d in found[::10]]
@@ -22,8 +22,8 @@ def test_thresholds_reach_the_detector_and_are_not_inherited(smoke_run, shapes, 
     run_smoke(shapes, run, settings | {"MODEL.WEIGHTS": smoke_run, "DATASETS.TEST": file})
 
     thresholds = read_provenance(run)[str(file)].thresholds
-    detector = Detector.load(run)
-    assert list(thresholds) == detector.class_names and detector.thresholds == thresholds
+    weights = read_weights(str(run))
+    assert list(thresholds) == weights.classes.names and weights.thresholds == thresholds
     assert torch.load(run / "model_best.pth")["thresholds"] == thresholds
 
     run_smoke(shapes, run, settings | {"DATASETS.TEST": file}, "--resume")
