@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+import yaml
 from detectron2.structures import Boxes, Instances, PolygonMasks
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -191,3 +192,20 @@ def write_json(path, content):
 
 def records(folder):
     return [json.loads(line) for line in (folder / "metrics.json").read_text().splitlines()]
+
+
+def changed_between(first, second):
+    """The names of the weights that differ between two run folders or checkpoints."""
+    first, second = weights_of(first), weights_of(second)
+    return {key for key in first if not first[key].equal(second[key])}
+
+
+def bases_of(recipe):
+    """The names of the shipped configs in a shipped config's own `_BASE_`."""
+    folder = (ROOT / "configs").resolve()
+    path = folder / f"{recipe}.yaml"
+    bases = yaml.safe_load(path.read_text()).get("_BASE_", [])
+    paths = [
+        (path.parent / base).resolve() for base in ([bases] if isinstance(bases, str) else bases)
+    ]
+    return [base.relative_to(folder).as_posix().removesuffix(".yaml") for base in paths]
