@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from longtail.data.check import check
+    from longtail.check import check
 
     findings = check(args.annotations, args.images, args.object_centric)
     print(json.dumps(asdict(findings), indent=1) if args.json else printable(str(findings)))

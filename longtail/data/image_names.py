@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
@@ -38,13 +39,12 @@ def find_images(store: Store, root: Path) -> tuple[np.ndarray, list[str]]:
     So all names are tried whole, then as in the URL, then without their folders. If no one rule
     finds them all, the folders under `root` are searched.
     """
-    prefix, listings = os.fsencode(root), {}
+    prefix = os.fsencode(root) + b"/"
 
-    def exists(path: bytes) -> bool:
-        folder, _, name = path.rpartition(b"/")
-        if folder not in listings:
-            listings[folder] = set(os.listdir(folder)) if os.path.isdir(folder) else set()
-        return name in listings[folder]
+    @cache
+    def names_in(folder: bytes) -> list[bytes]:
+        path = os.path.join(prefix, folder)
+        return [folder + name for name in os.listdir(path)] if os.path.isdir(path) else []
 
     best: tuple[list[bytes], list[bytes], list[int]] | None = None
     for drop_folders in (False, True):
@@ -54,31 +54,41 @@ def find_images(store: Store, root: Path) -> tuple[np.ndarray, list[str]]:
                 names = [name.rpartition(b"/")[2] for name in whole]
             if not any(names) or (drop_folders and len(set(names)) < len(set(whole))):
                 continue
-            paths = [name if name[:1] == b"/" else prefix + b"/" + name for name in names]
-            lost = [row for row, path in enumerate(paths) if not exists(path)]
+            folders = {name[: name.rfind(b"/") + 1] for name in names}
+            present = {name for folder in folders for name in names_in(folder)}
+            lost = [row for row, name in enumerate(names) if name not in present]
             if not lost:
-                return np.array(paths), []
+                return np.array(_joined(prefix, names)), []
             if best is None or len(lost) < len(best[2]):
-                best = whole, paths, lost
+                best = whole, names, lost
     if best is None:
         return store.file_names, ["images with no file_name"] * len(store)
-    return _search(root, *best)
+    return _search(root, best[0], _joined(prefix, best[1]), best[2])
+
+
+def _joined(prefix: bytes, names: list[bytes]) -> list[bytes]:
+    return [name if name[:1] == b"/" else prefix + name for name in names]
 
 
 def _search(
     root: Path, names: list[bytes], paths: list[bytes], lost: list[int]
 ) -> tuple[np.ndarray, list[str]]:
     """Fills in the `lost` rows of `paths`, from the files that no other row has."""
-    found = {os.path.normpath(os.fsdecode(path)) for path in set(paths) - {paths[r] for r in lost}}
+    wanted = [names[row].decode(errors="surrogateescape") for row in lost]
     files = [file for file in walk(str(root)) if file.lower().endswith(IMAGE_SUFFIXES)]
+    if not files:
+        return np.array(paths), wanted
+    found = {os.path.normpath(os.fsdecode(path)) for path in set(paths) - {paths[r] for r in lost}}
     files = [file for file in files if os.path.normpath(file) not in found]
-    wanted = [os.fsdecode(names[row]) for row in lost]
     # Where a name's own folder holds other images, its namesake elsewhere is a different image.
     homes, missing = {os.path.dirname(path) for path in found}, []
     for row, name, matches in zip(lost, wanted, match_names(wanted, files), strict=True):
-        home = os.path.normpath(root / posixpath.dirname(name))
-        if posixpath.dirname(name) and home in homes:
-            matches = [m for m in matches if os.path.normpath(os.path.dirname(files[m])) == home]
+        if matches and "/" in name:
+            home = os.path.dirname(os.path.normpath(os.path.join(root, name)))
+            if home in homes:
+                matches = [
+                    m for m in matches if os.path.dirname(os.path.normpath(files[m])) == home
+                ]
         if len(matches) == 1:
             paths[row] = os.fsencode(files[matches[0]])
         elif matches:

@@ -11,10 +11,10 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from longtail.acceleration.device import uses_gpus
+from longtail.check import check
 from longtail.checkpoint import run_folder
 from longtail.checkpoint.moving import follow_run
 from longtail.config import apply_overrides, from_dict, load_config
-from longtail.data.check import check
 from longtail.data.formats.discovery import parse_name
 from longtail.data.splits import train_and_val
 from longtail.errors import UserError, some

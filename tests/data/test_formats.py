@@ -15,10 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from longtail.check import check
 from longtail.cli import main
 from longtail.data import cache
 from longtail.data.cache import load_store
-from longtail.data.check import check
 from longtail.data.datasets import load_dataset
 from longtail.data.formats import (
     DATASET_FORMAT_REGISTRY,
@@ -499,8 +499,8 @@ def test_label_files_are_cached_until_one_is_edited(layout, tmp_path, monkeypatc
     assert read(name)["e"] == [(2, 20, 10, 40, 30)]
 
 
-def test_an_outside_file_adds_a_format(tmp_path, monkeypatch):
-    monkeypatch.setattr(DATASET_FORMAT_REGISTRY, "_obj_map", dict(DATASET_FORMAT_REGISTRY))
+def test_an_outside_file_adds_a_format(tmp_path, request):
+    request.addfinalizer(lambda: DATASET_FORMAT_REGISTRY.pop("rows"))
 
     def read_rows(path):
         records = Records()

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from longtail.check import check
 from longtail.cli import main
 from longtail.data.cache import load_store
-from longtail.data.check import check
 from longtail.data.datasets import load_dataset
 from longtail.data.images import ImageFile
 from longtail.errors import UserError

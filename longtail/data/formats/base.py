@@ -7,16 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from fvcore.common.registry import Registry
 
+from longtail.data.formats.listing import Listing
 from longtail.data.images import Size
 from longtail.data.records import Annotation, AnnotationFile, Id, Image, Segmentation, as_raw
 from longtail.data.segmentation import measure
 from longtail.data.store import Store
 from longtail.structures.classes import Category
-
-DATASET_FORMAT_REGISTRY = Registry("DATASET_FORMAT")
-"""Functions from a `Listing` to the `Split`s that it holds, or to none if it is another format."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +31,25 @@ class Split:
     """Where its file names may start from. If none has the images, the last is searched."""
     format: str = ""
     """The format's name, which is filled in when the split is found."""
+
+
+Format = Callable[[Listing], list[Split]]
+"""Gives the splits among a dataset's files, or none if they are in another format."""
+
+
+class _Registry(dict[str, Format]):
+    """Used like detectron2's `Registry`, whose import would slow every command that reads data."""
+
+    def register(self) -> Callable[[Format], Format]:
+        def add(find: Format) -> Format:
+            if self.setdefault(find.__name__, find) is not find:
+                raise ValueError(f"A dataset format named {find.__name__} is already registered.")
+            return find
+
+        return add
+
+
+DATASET_FORMAT_REGISTRY = _Registry()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,12 +5,11 @@ A name is a path, which `:FORMAT`, `:SPLIT` or both may follow: `data.zip:voc:va
 
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from longtail.data.formats.archive import unpacked
-from longtail.data.formats.base import DATASET_FORMAT_REGISTRY, Split
+from longtail.data.formats.base import DATASET_FORMAT_REGISTRY, Format, Split
 from longtail.data.formats.coco import coco_split, split_in
 from longtail.data.formats.held_out import HeldOut
 from longtail.data.formats.listing import SPLIT_WORDS, Listing
@@ -69,9 +68,7 @@ def find_splits(name: str | Path, image_root: str | Path = "") -> list[Split]:
     return sorted(splits, key=lambda s: (*_ORDER, s.name).index(s.name))
 
 
-def _read_by_one_format(
-    path: Path, image_root: str, formats: dict[str, Callable[[Listing], list[Split]]]
-) -> list[Split]:
+def _read_by_one_format(path: Path, image_root: str, formats: dict[str, Format]) -> list[Split]:
     is_zip = path.is_file() and path.suffix.lower() == ".zip"
     listing = Listing.of(os.path.abspath(unpacked(path) if is_zip else path), image_root)
     readings = {name: splits for name, find in formats.items() if (splits := find(listing))}

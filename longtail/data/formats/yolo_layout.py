@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import msgspec
-import yaml
 
 from longtail.data.formats.label_files import read_bounded, read_lines
 from longtail.data.formats.listing import (
@@ -45,6 +44,8 @@ def is_data_yaml(path: str) -> bool:
 def read_description(path: str) -> Description:
     if not path.lower().endswith(YAML_SUFFIXES):
         return _read_names(path)
+    import yaml  # slow to import, and most commands need none
+
     try:  # BaseLoader keeps every value as text, so that a class called "no" is not False
         content = yaml.load(read_bounded(path), yaml.BaseLoader)
         names = content.get("names") or [str(n) for n in range(min(int(content["nc"]), 10**5))]
