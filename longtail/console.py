@@ -50,9 +50,7 @@ class _LogFile(logging.Handler):
 @contextmanager
 def logging_to(file: Path | None = None, outputs: Outputs | None = None) -> Iterator[None]:
     """Sends the log to `file`, which is one of `outputs`, or else to standard error."""
-    handler: logging.Handler = logging.StreamHandler()
-    if file:
-        handler = _LogFile(file, outputs) if outputs else logging.FileHandler(file, "a", "utf-8")
+    handler = _LogFile(file, outputs) if file and outputs else logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logger.setLevel(logging.INFO)
     logger.propagate = False

@@ -155,3 +155,12 @@ def test_onnx_gives_empty_arrays_when_nothing_is_found(learned_run, tmp_path):
     )
     found = onnx_format.detect(tmp_path, np.full((50, 70, 3), 200, np.uint8))
     assert found.boxes.shape == (0, 4) and found.masks.shape == (0, 14, 14)
+
+
+def test_onnx_metadata_has_the_checkpoints_thresholds(tmp_path):
+    source = checkpoint_of({"MODEL.MASK_ON": False}, tmp_path)
+    thresholds = dict(zip("fedcba", (0.6, 0.5, 0.4, 0.3, 0.2, 0.1), strict=True))
+    torch.save(torch.load(source) | {"thresholds": thresholds}, source)
+    export(source, tmp_path, "onnx")
+    metadata = {prop.key: prop.value for prop in onnx.load(tmp_path / "model.onnx").metadata_props}
+    assert json.loads(metadata["thresholds"]) == [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]

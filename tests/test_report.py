@@ -108,7 +108,7 @@ def test_differences_and_their_intervals(learned_run, tmp_path, visit):
     found = read_json(worse / "train" / "predictions_val.json")
     write_json(worse / "train" / "predictions_val.json", [r for r in found if r["image_id"] % 2])
     analyses = {
-        name: SavedRun(path).analyse(True)
+        name: [SavedRun(path).analyse(True)]
         for name, path in (("a", learned_run), ("same", learned_run), ("worse", worse))
     }
     rows = {(kind, name): differences for kind, name, differences in compare(analyses)}

@@ -13,13 +13,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=Path,
         nargs="+",
         metavar="RUN_DIR",
-        help="later ones are compared with the first",
+        help="those that differ only in seed are averaged, and later ones compared with the first",
     )
     add(
         "--output",
         type=Path,
         metavar="FILE",
         help="default: the run's report.html, or for several ./comparison.html",
+    )
+    add(
+        "--table",
+        type=Path,
+        metavar="FILE",
+        help="also write the scores as .md, .tex or .csv, with mean ± deviation over seeds",
     )
 
 
@@ -32,5 +38,7 @@ def run(args: Namespace) -> None:
 
     from longtail.report import write_report
 
-    write_report(args.runs, output)
+    write_report(args.runs, output, args.table)
     print(f"The report is {output}.")
+    if args.table:
+        print(f"The table is {args.table}.")

@@ -4,7 +4,9 @@ A detector reports hundreds of faint boxes an image, so only its confident ones 
 class with n objects, the n best. This is Hoiem et al.'s rule (2012), and needs no threshold.
 """
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -65,6 +67,27 @@ def classify_errors(store: Store, results: Predictions, task: Task, outcomes: Ou
         )
     objects[matched[matched >= 0]] = detections[matched >= 0] = Verdict.CORRECT
     return Errors(np.where(store.crowd, -1, objects), taken_for, confident, detections)
+
+
+def confusions(
+    store: Store, results: Predictions, thresholds: np.ndarray
+) -> Counter[tuple[int, int]]:
+    """How many objects of each category were taken for each other, at these score thresholds.
+
+    An object is taken for the class of the best detection on it. A detection that is also on an
+    object of its own class is no mistake, since objects overlap.
+    """
+    shown = replace(results, masks=None)[results.scores >= thresholds[results.category]]
+    pairs: Counter[tuple[int, int]] = Counter()
+    for own, there in _by_image(store, shown.image):
+        covers = _iou(shown.boxes[own], store.boxes[there]) >= HIT
+        same = shown.category[own, None] == store.category[there]
+        covers &= same | ~(covers & same).any(1, keepdims=True)
+        best = own[np.where(covers, shown.scores[own, None], -np.inf).argmax(0)]
+        true, predicted = store.category[there], shown.category[best]
+        wrong = covers.any(0) & (true != predicted) & ~store.crowd[there]
+        pairs.update(zip(true[wrong].tolist(), predicted[wrong].tolist(), strict=True))
+    return pairs
 
 
 def _best_category_on_each_object(store: Store, results: Predictions) -> np.ndarray:

@@ -68,13 +68,20 @@ class Matches:
     def of(store: Store, results: Predictions, protocol: Protocol) -> "Matches":
         rows, pieces, first = protocol.select(store, results), [], 0
         for task in tasks_in_pieces(store, results, rows, "bbox", protocol.federated):
-            outcomes = Outcomes.of(task)
-            judged = outcomes.right[0] | outcomes.wrong[0]
-            scores, category = task.detections.scores[outcomes.row], outcomes.category + first
-            objects = np.bincount(outcomes.object_category, minlength=task.num_categories)
-            pieces.append((category[judged], scores[judged], outcomes.right[0, judged], objects))
+            own = Matches.of_task(task.detections, Outcomes.of(task))
+            pieces.append((own.category + first, own.scores, own.is_correct, own.num_objects))
             first += task.num_categories
         return Matches(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    @staticmethod
+    def of_task(detections: Predictions, outcomes: Outcomes) -> "Matches":
+        judged = outcomes.right[0] | outcomes.wrong[0]
+        return Matches(
+            outcomes.category[judged],
+            detections.scores[outcomes.row[judged]],
+            outcomes.right[0, judged],
+            np.bincount(outcomes.object_category, minlength=outcomes.num_categories),
+        )
 
     def at(self, thresholds: np.ndarray) -> Counts:
         """Each category's counts at its own threshold."""

@@ -42,16 +42,14 @@ class Detector:
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> "Detector":
         """From a checkpoint or a run's folder. `overrides` are KEY, VALUE, ... of the config."""
-        path = os.path.join(path, "model_final.pth") if os.path.isdir(path) else os.fspath(path)
-        weights = read_weights(path)
+        weights = read_weights(os.fspath(path))
         if not (weights.config and weights.classes):
             raise UserError(f"{path} is not a longtail checkpoint: it has no config or classes.")
         cfg = dict(stages_of(from_dict(weights.config)))[weights.stage]
         apply_overrides(cfg, ["MODEL.DEVICE", "auto", "TEST.ORACLE_CLASSES", False, *overrides])
         validate(cfg)
-        return cls(
-            load_model(cfg, weights, weights.classes, choose_device(cfg)), cfg, weights.classes
-        )
+        model = load_model(cfg, weights, weights.classes, choose_device(cfg))
+        return cls(model, cfg, weights.classes, weights.thresholds or {})
 
     @property
     def class_names(self) -> list[str]:

@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 P = ParamSpec("P")
 Series = Mapping[str, Sequence[float] | np.ndarray]
 
-COLOURS = {"rare": "#d1495b", "common": "#edae49", "frequent": "#00798c", "all": "#30343f"}
-COLOURS |= {"correct": "#5b9a68", "loose box": "#edae49", "wrong class": "#d1495b"}
-COLOURS |= {"duplicate": "#8d6cab", "background": "#4c86b5", "missed": "#b9bec7"}
+COLORS = {"rare": "#d1495b", "common": "#edae49", "frequent": "#00798c", "all": "#30343f"}
+COLORS |= {"correct": "#5b9a68", "loose box": "#edae49", "wrong class": "#d1495b"}
+COLORS |= {"duplicate": "#8d6cab", "background": "#4c86b5", "missed": "#b9bec7"}
 _STYLE = {
     "axes.axisbelow": True,
     "axes.edgecolor": "#9aa0aa",
@@ -60,7 +60,7 @@ def bars(names: Sequence[str], series: Series, y: str) -> Axes:
     axes, width = _axes("", y), 0.8 / max(len(series), 1)
     for number, (label, values) in enumerate(series.items()):
         x = np.arange(len(names)) - 0.4 + width * (number + 0.5)
-        drawn = axes.bar(x, values, width * 0.92, label=label, color=COLOURS[label])
+        drawn = axes.bar(x, values, width * 0.92, label=label, color=COLORS[label])
         axes.bar_label(drawn, fmt="%.1f", fontsize=8, padding=2)
     axes.set_xticks(range(len(names)), names)
     axes.grid(axis="x", visible=False)
@@ -82,9 +82,9 @@ def lines(
             xs,
             ys,
             label=label,
-            color=COLOURS[label],
+            color=COLORS[label],
             linewidth=2,
-            marker="o" * (len(xs) < 12),
+            marker="o" if len(xs) < 12 else "",
             markersize=3,
         )
     for name, at in (marks or {}).items():
@@ -110,7 +110,7 @@ def scatter(series: Mapping[str, tuple[np.ndarray, np.ndarray]], x: str, y: str)
     axes = _axes(x, y)
     size = 8 if sum(len(xs) for xs, _ in series.values()) > 300 else 22
     for label, (xs, ys) in series.items():
-        axes.scatter(xs, ys, size, COLOURS[label], label=label, alpha=0.75, linewidths=0)
+        axes.scatter(xs, ys, size, COLORS[label], label=label, alpha=0.75, linewidths=0)
     axes.axhline(0, color="#9aa0aa", linewidth=0.8)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -123,9 +123,9 @@ def shares(names: Sequence[str], series: Series, x: str) -> Axes:
     """Bars that each add up to 100."""
     axes, left = _axes(x, "", 2.4), np.zeros(len(names))
     for label, values in series.items():
-        drawn = axes.barh(names, values, 0.66, left, label=label, color=COLOURS[label])
+        drawn = axes.barh(names, values, 0.66, left, label=label, color=COLORS[label])
         axes.bar_label(
-            drawn, [f"{v:.0f}" * bool(v >= 4) for v in values], label_type="center", fontsize=8
+            drawn, [f"{v:.0f}" if v >= 4 else "" for v in values], label_type="center", fontsize=8
         )
         left = left + values
     axes.set_xlim(0, 100)

@@ -1,17 +1,16 @@
 """One row a class, for the page and as CSV."""
 
-import csv
-import io
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from longtail.evaluation.scoring import KIND_NAMES
 from longtail.mosaicos.object_centric import ObjectCentric
+from longtail.report.operating_point import OperatingPoint
 from longtail.report.saved_run import Analysis, SavedRun
+from longtail.report.spreadsheet import Cell, as_csv
 from longtail.structures.classes import FREQUENCY_GROUPS
-
-Cell = str | int | float | None
 
 
 class ClassTable(NamedTuple):
@@ -19,33 +18,42 @@ class ClassTable(NamedTuple):
 
     @staticmethod
     def of(
-        run: SavedRun, analysis: Analysis | None, pictures: ObjectCentric | None
+        run: SavedRun,
+        analysis: Analysis | None,
+        point: OperatingPoint | None,
+        object_centric: ObjectCentric | None,
     ) -> "ClassTable":
-        classes = run.classes
-        groups = (
-            dict(zip(classes.names, classes.frequencies, strict=True)) if classes.num_images else {}
-        )
-        tested: dict[str, int] = {}
-        if analysis:
-            counted = analysis.counted
-            groups |= zip(counted.names, analysis.groups.tolist(), strict=True)
-            tested |= zip(counted.names, counted.instance_counts, strict=True)
-        unknown: list[Cell] = [None] * len(classes)
-        columns: dict[str, list[Cell]] = {
-            "class": [*classes.names],
-            "group": [FREQUENCY_GROUPS.get(groups.get(name, "")) for name in classes.names],
-            "training images": [*classes.image_counts] if classes.num_images else unknown,
-            "training objects": [*classes.instance_counts] if classes.num_images else unknown,
-            "object-centric pictures": np.bincount(pictures.labels, minlength=len(classes)).tolist()
-            if pictures
-            else unknown,
-            "test objects": [tested.get(name) for name in classes.names],
-        }
-        for kind, title in KIND_NAMES.items():
-            columns[f"{title} AP"] = [
-                run.scores.get(kind, {}).get(f"AP-{name}") for name in classes.names
-            ]
-        return ClassTable(columns)
+        classes, names = run.classes, run.classes.names
+        titles = ["group", "training images", "training objects", "object-centric images"]
+        titles += ["test objects", "box AP", "mask AP", "threshold", "precision", "recall", "F1"]
+        by_name: dict[str, dict[str, Cell]] = {title: {} for title in titles}
+
+        def fill(title: str, keys: Iterable[str], values: Iterable[Any]) -> None:
+            by_name[title].update(zip(keys, values, strict=True))
+
+        if classes.num_images:
+            counted = zip(classes.frequencies, classes.image_counts, strict=True)
+            fill("group", names, (FREQUENCY_GROUPS[key] if n else None for key, n in counted))
+            fill("training images", names, classes.image_counts)
+            fill("training objects", names, classes.instance_counts)
+        if object_centric:
+            counts = np.bincount(object_centric.labels, minlength=len(classes))
+            fill("object-centric images", names, counts.tolist())
+        for kind, metrics in run.scores.items():
+            fill(f"{KIND_NAMES[kind]} AP", names, (metrics.get(f"AP-{name}") for name in names))
+        fill("threshold", run.thresholds, run.thresholds.values())
+        if analysis and point:
+            tested, own = analysis.counted, point.by_class
+            fill("group", tested.names, map(FREQUENCY_GROUPS.get, analysis.groups.tolist()))
+            fill("test objects", tested.names, tested.instance_counts)
+            for title, values in (
+                ("precision", own.precision),
+                ("recall", own.recall),
+                ("F1", own.f1),
+            ):
+                fill(title, tested.names, (None if np.isnan(v) else 100 * v for v in values))
+        columns = {title: [cells.get(name) for name in names] for title, cells in by_name.items()}
+        return ClassTable({"class": [*names], **columns})
 
     @property
     def shown(self) -> "ClassTable":
@@ -57,17 +65,8 @@ class ClassTable(NamedTuple):
         return list(zip(*self.columns.values(), strict=True))
 
 
-def as_csv(tables: dict[str, ClassTable]) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["run", *next(iter(tables.values())).columns])
-    writer.writerows(
-        map(_for_a_spreadsheet, (run, *row)) for run, table in tables.items() for row in table.rows
-    )
-    return text.getvalue().encode("utf-8-sig", "backslashreplace")
-
-
-def _for_a_spreadsheet(cell: Cell) -> Cell:
-    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
-        return "'" + cell  # or it would be run as a formula
-    return round(cell, 3) if isinstance(cell, float) else cell
+def classes_as_csv(tables: Mapping[str, ClassTable], notes: Mapping[str, str]) -> bytes:
+    """Both are by run. `notes` has what must be read with a run's figures."""
+    header = ["run", *next(iter(tables.values())).columns, "notes"]
+    rows = ([run, *row, notes[run]] for run, table in tables.items() for row in table.rows)
+    return as_csv([header, *rows])

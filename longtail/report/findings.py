@@ -13,7 +13,8 @@ _NOTHING_LEARNED = 1.0  # AP50
 
 def findings(run: SavedRun, analysis: Analysis | None) -> Iterator[str]:
     if not run.last:
-        yield "No stage has been evaluated, so this page has only the training records."
+        notes = [note for record in run.final.provenance.values() for note in record.notes]
+        yield from notes or ["No stage has been evaluated, so this page has only training records."]
         return
     box = run.scores["bbox"]
     if (box["AP50"] or 0) < _NOTHING_LEARNED:
@@ -58,13 +59,18 @@ def _change_by_stage(run: SavedRun) -> Iterator[str]:
 
 def _remedy(run: SavedRun, verdict: Verdict) -> str:
     cfg = run.stages[-1].cfg
+    if cfg.MODEL.META_ARCHITECTURE not in (
+        "LongTailRCNN",
+        "GeneralizedRCNN",
+    ):  # the parts suit these
+        return f"The commonest error is: {verdict}."
     head = cfg.MODEL.ROI_BOX_HEAD
     if verdict == Verdict.WRONG_CLASS:
         if not cfg.INPUT.PASTE:
             return "Most is lost in classifying. Add parts/best to the config's _BASE_."
         if not run.mosaic_stage:
-            return "Most is lost in classifying. Give DATASETS.OBJECT_CENTRIC some pictures."
-        return "Most is lost in classifying. Try parts/dinov2_s, or more object-centric pictures."
+            return "Most is lost in classifying. Give DATASETS.OBJECT_CENTRIC some images."
+        return "Most is lost in classifying. Try parts/dinov2_s, or more object-centric images."
     if verdict == Verdict.LOOSE_BOX:
         sharing = head.SHARING
         if not (sharing.ALPHA or sharing.GROUP_BY or sharing.MERGE or head.CLS_AGNOSTIC_BBOX_REG):

@@ -9,13 +9,16 @@ import jinja2
 
 from longtail.console import printable
 from longtail.errors import UserError
-from longtail.evaluation.scoring import HEADLINE, KIND_NAMES
 from longtail.report import diagnostics, gallery
-from longtail.report.class_table import ClassTable, as_csv
-from longtail.report.comparison import RESAMPLES, compare
-from longtail.report.files import check_report
+from longtail.report.class_table import ClassTable, classes_as_csv
+from longtail.report.comparison import RESAMPLES, check_comparable, compare
+from longtail.report.files import check_report, check_table
 from longtail.report.findings import findings
+from longtail.report.operating_point import OperatingPoint
+from longtail.report.paper_tables import TABLE_FORMATS
 from longtail.report.saved_run import Analysis, SavedRun
+from longtail.report.seeds import group_by_seed
+from longtail.report.summary import summarize
 
 
 class Section:
@@ -24,25 +27,27 @@ class Section:
     def __init__(self, run: SavedRun, is_compared: bool) -> None:
         self.run, self.left_out = run, list[str]()
         self.analysis: Analysis | None = None
-        self.galleries: dict[str, list[gallery.Photo]] = {}
-        if is_compared:
-            self.analysis = run.analyse(with_masks=True)
-        elif run.last:
+        self.point: OperatingPoint | None = None
+        self.galleries: dict[str, list[gallery.Thumbnail]] = {}
+        if run.last:
             with self._optional("The analysis of errors"):
-                self.analysis = run.analyse(with_masks=False)
+                self.analysis = run.analyse(with_masks=is_compared)
         if self.analysis:
+            self.point = OperatingPoint.of(run, self.analysis)
             with self._optional("The gallery"):
                 self.galleries |= gallery.mistakes(self.analysis)
-        pictures = None
+        object_centric = None
         if run.mosaic_stage:
             with self._optional("The sample of mosaics"), run.where_it_ran():
-                pictures = run.object_centric()
-                self.galleries["Mosaics and their boxes"] = gallery.sample_mosaics(run, pictures)
+                object_centric = run.object_centric()
+                mosaics = gallery.sample_mosaics(run, object_centric)
+                self.galleries["Mosaics and their boxes"] = mosaics
         self.findings = list(findings(run, self.analysis))
-        self.summary = diagnostics.ap_by_stage(run) if run.results else None
+        self.chart = diagnostics.ap_by_stage(run) if run.results else None
+        self.scores = list(summarize({name: [own] for name, own in run.checkpoints.items()}))
         self.bias = list(diagnostics.regression_bias(run, self.analysis))
         self.errors = list(diagnostics.errors(self.analysis)) if self.analysis else []
-        self.table = ClassTable.of(run, self.analysis, pictures)
+        self.table = ClassTable.of(run, self.analysis, self.point, object_centric)
 
     @contextmanager
     def _optional(self, part: str) -> Iterator[None]:
@@ -52,17 +57,45 @@ class Section:
             self.left_out.append(f"{part} is left out. {error}")
 
 
-def write_report(folders: Sequence[Path], output: Path) -> None:
-    """Writes the page, and its table of classes beside it as CSV."""
+def write_report(folders: Sequence[Path], output: Path, table: Path | None = None) -> None:
+    """Writes the page, its table of classes beside it as CSV, and the scores to `table`."""
     outputs = check_report(output)
+    table_outputs = check_table(table, output) if table else None
     runs = [SavedRun(folder) for folder in folders]
     if len({run.name for run in runs}) < len(runs):
-        for number, (run, folder) in enumerate(zip(runs, folders, strict=True), 1):
-            run.name = f"{number}: {folder}"
-    sections = {run.name: Section(run, is_compared=len(runs) > 1) for run in runs}
-    analyses = {name: section.analysis for name, section in sections.items() if section.analysis}
-    table = as_csv({name: section.table for name, section in sections.items()})
+        paths = list(map(str, folders))
+        for number, (run, path) in enumerate(zip(runs, paths, strict=True), 1):
+            run.name = path if paths.count(path) == 1 else f"{number}: {path}"
+    groups = group_by_seed(runs)
+    sections = {run.name: Section(run, is_compared=len(groups) > 1) for run in runs}
 
+    summaries, differences = [], []
+    if len(runs) > 1 or table:
+        check_comparable(runs, [section.analysis for section in sections.values()])
+        summaries = list(summarize({k: [run.final for run in own] for k, own in groups.items()}))
+    analyses = {name: own.analysis for name, own in sections.items() if own.analysis}
+    if len(analyses) == len(runs):
+        by_group = {name: [analyses[run.name] for run in own] for name, own in groups.items()}
+        differences = list(compare(by_group))
+    csv = classes_as_csv(
+        {name: section.table for name, section in sections.items()},
+        {run.name: " ".join(run.notes) for run in runs},
+    )
+    page = _template().render(
+        sections=sections,
+        groups=groups,
+        summaries=summaries,
+        differences=differences,
+        resamples=RESAMPLES,
+        csv=csv,
+    )
+    outputs.write_bytes(output, page.encode())
+    outputs.write_bytes(output.with_suffix(".csv"), csv)
+    if table and table_outputs:
+        table_outputs.write_bytes(table, TABLE_FORMATS[table.suffix.lower()](summaries))
+
+
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("longtail.report", "."),
         autoescape=True,
@@ -72,13 +105,4 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    page = environment.get_template("page.html").render(
-        sections=sections,
-        comparison=list(compare(analyses)) if len(runs) > 1 else [],
-        resamples=RESAMPLES,
-        csv=table,
-        headline=HEADLINE,
-        kinds=KIND_NAMES,
-    )
-    outputs.write_bytes(output, page.encode())
-    outputs.write_bytes(output.with_suffix(".csv"), table)
+    return environment.get_template("page.html")

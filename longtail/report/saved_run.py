@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from longtail.checkpoint import run_folder
+from longtail.checkpoint.digests import digest_of_test_annotations
+from longtail.checkpoint.provenance import Evaluation, Provenance
 from longtail.config import Stage, from_dict, stages_of
 from longtail.data.datasets import count_classes, open_annotations
 from longtail.data.store import Store
@@ -34,18 +36,56 @@ class SavedRun:
         self._homes = {
             name: self.folder / (name if description.trained else "") for name, _ in self.stages
         }
-        found = {name: run_folder.read_results(home) for name, home in self._homes.items()}
-        self.results: dict[str, dict[str, Scores]] = {k: v for k, v in found.items() if v}
-        """By stage and dataset, for the stages that have been evaluated."""
+        self.is_trained, self.seed = description.trained, cfg.SEED
+        saved = {name: Evaluation.read(home) for name, home in self._homes.items()}
+        self._evaluations = {name: own for name, own in saved.items() if own}
+        self.results = {name: own.results for name, own in self._evaluations.items() if own.results}
+        """By stage and test set, for the stages that have scores."""
 
     @property
     def last(self) -> Stage | None:
+        """The last stage that has scores."""
         return next((stage for stage in self.stages[::-1] if stage.name in self.results), None)
 
     @property
+    def final(self) -> Evaluation:
+        """The evaluation of `last`, or else of any stage, on test sets with no annotations."""
+        if self.last:
+            return self._evaluations[self.last.name]
+        return next(reversed(self._evaluations.values()), Evaluation({}, {}))
+
+    @property
+    def checkpoints(self) -> dict[str, Evaluation]:
+        """The evaluation of each stage's final weights, and of its best if they are others."""
+        found = {}
+        for name in self.results:
+            found[name] = self._evaluations[name]
+            best = Evaluation.read(self._homes[name] / "best") if self.is_trained else None
+            if best and best.results != found[name].results:
+                found[f"{name}, best checkpoint"] = best
+        return found
+
+    @property
+    def test_set(self) -> str:
+        """The first that has scores. The properties below describe the final evaluation on it."""
+        return next(iter(self.final.results), "")
+
+    @property
     def scores(self) -> Scores:
-        """The last evaluated stage's, on its first test set."""
-        return next(iter(self.results[self.last.name].values())) if self.last else {}
+        return self.final.results.get(self.test_set, {})
+
+    @property
+    def record(self) -> Provenance | None:
+        """Runs of the first release have none."""
+        return self.final.provenance.get(self.test_set)
+
+    @property
+    def notes(self) -> list[str]:
+        return self.record.notes if self.record else []
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        return self.final.thresholds or {}
 
     def training_records(self) -> list[tuple[str, int, list[dict[str, float]]]]:
         """Each stage that has begun: its name, the steps before it, and its metrics.json."""
@@ -70,11 +110,14 @@ class SavedRun:
         if not self.last:
             raise UserError(f"No stage of {self.folder} has been evaluated.")
         name, cfg = self.last
-        datasets = list(self.results[name])
+        datasets = list(self.final.provenance or self.final.results)
         with self.where_it_ran():
-            store, root = open_annotations(datasets[0], cfg.DATASETS.IMAGE_ROOT)
+            store, root = open_annotations(self.test_set, cfg.DATASETS.IMAGE_ROOT)
             root = root.resolve()
-        results = read_results(run_folder.prediction_files(self._homes[name], datasets)[0], store)
+        if self.record and self.record.annotations_digest != digest_of_test_annotations(store):
+            raise UserError(f"{self.test_set} has changed since these scores were made.")
+        files = run_folder.prediction_files(self._homes[name], datasets)
+        results = read_results(files[datasets.index(self.test_set)], store)
         protocol = Protocol.allowing(store, cfg.TEST.DETECTIONS_PER_IMAGE)
         rows = protocol.select(store, results)
         task = build_task(store, results, rows, "bbox", protocol.federated)
@@ -85,7 +128,7 @@ class SavedRun:
             )
         errors = classify_errors(store, results, task, outcomes["bbox"])
         groups = Scorer(store, protocol, self.classes).groups
-        return Analysis(store, root, protocol, groups, task.detections, outcomes, errors)
+        return Analysis(store, root, protocol, groups, results, task.detections, outcomes, errors)
 
     @property
     def mosaic_stage(self) -> Stage | None:
@@ -104,7 +147,9 @@ class Analysis:
     image_root: Path
     protocol: Protocol
     groups: np.ndarray
+    results: Predictions
     detections: Predictions
+    """Those of `results` that the protocol scores."""
     outcomes: dict[str, Outcomes]
     errors: Errors
 
