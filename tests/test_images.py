@@ -233,7 +233,7 @@ def test_the_mosaic_command_writes_a_dataset(shapes, tmp_path, capsys):
         and "0.jpg" in capsys.readouterr().err
     )
     for image in range(12):
-        assert dataset.picture(image).size[1] > 2 * dataset.sizes[image, 0]
+        assert dataset.open(image).size[1] > 2 * dataset.sizes[image, 0]
         labels = dataset.store.category[dataset.store.objects(image)]
         assert len(labels) == 18 and len(set(labels)) == 1
     assert (

@@ -1,4 +1,4 @@
-"""A dataset is annotations, and the pictures they describe."""
+"""A dataset is annotations, and the images they describe."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ class ImageFiles:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def picture(self, image: int) -> ImageFile:
+    def open(self, image: int) -> ImageFile:
         height, width = self.sizes[image].tolist()
         return ImageFile.open(os.fsdecode(self.paths[image]), (height, width))
 
@@ -66,8 +66,8 @@ def load_dataset(name: str, image_root: str = "") -> Dataset:
     paths, missing = find_images(store, root)
     if missing:
         raise UserError(
-            f"{len(missing):,} of the {len(store):,} pictures of {name} are not in {root}: "
-            f"{some(missing, 3)}. DATASETS.IMAGE_ROOT says where an annotation file's pictures are."
+            f"{len(missing):,} of the {len(store):,} images of {name} are not in {root}: "
+            f"{some(missing, 3)}. DATASETS.IMAGE_ROOT says where an annotation file's images are."
         )
     return with_images(name, store, paths)
 
@@ -85,18 +85,18 @@ def with_images(name: str, store: Store, paths: np.ndarray) -> Dataset:
 def inspect_images(
     paths: np.ndarray, stated_sizes: np.ndarray | None = None
 ) -> Iterator[ImageFile | BrokenImage]:
-    """Decodes each picture, on all cores, and gives its header or what is wrong with it."""
+    """Decodes each image, on all cores, and gives its header or what is wrong with it."""
 
     def inspect(image: int) -> ImageFile | BrokenImage:
         stated = None if stated_sizes is None else tuple(stated_sizes[image].tolist())
         try:
-            picture = ImageFile.open(
+            file = ImageFile.open(
                 os.fsdecode(paths[image]), stated if stated and stated[0] else None
             )
-            picture.pixels((1, 1))
+            file.pixels((1, 1))
         except BrokenImage as error:
             return error
-        return picture._replace(data=b"")
+        return file._replace(data=b"")
 
     with ThreadPoolExecutor() as pool:
         for start in range(0, len(paths), 1024):
@@ -104,7 +104,7 @@ def inspect_images(
 
 
 def usable_images(name: str, paths: np.ndarray) -> tuple[ImageFiles, np.ndarray]:
-    """The pictures that decode, and their places in `paths`. The others are named in the log."""
+    """The images that decode, and their places in `paths`. The others are named in the log."""
     sizes, skipped = np.zeros((len(paths), 2), np.int64), SkippedImages()
     for image, result in enumerate(inspect_images(paths)):
         if isinstance(result, BrokenImage):

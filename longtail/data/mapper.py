@@ -21,7 +21,7 @@ class Mapper:
     def plain(self, images: ImageFiles, side: int, image: int) -> Sample:
         """An image with its short side at `side`."""
         size = as_size(fit(images.sizes[image], side, self.longest_side))
-        return Sample(self.colours(images.picture(image).pixels(size)))
+        return Sample(self.colours(images.open(image).pixels(size)))
 
     def scene(self, dataset: Dataset, labels: np.ndarray, side: int, image: int) -> Sample:
         """The same with its boxes. `labels` has each object's class, or -1 to leave it out."""
@@ -66,7 +66,7 @@ class SceneFile:
         return in_channel_order(pixels[top:bottom, left:right].copy(), self.rgb)
 
     def _open(self) -> ImageFile:
-        return self.dataset.picture(self.image)
+        return self.dataset.open(self.image)
 
 
 def _enlarge_corner(image: np.ndarray, size: Size, bottom: int, right: int) -> np.ndarray:

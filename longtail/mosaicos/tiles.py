@@ -67,7 +67,7 @@ class LabelledTiles:
         image = self._images[index]
         objects, boxes = self.dataset.store.labelled(image, self._classes)
         fractions = (boxes / np.tile(self.dataset.sizes[image, ::-1], 2)).clip(0, 1)
-        return Tile(self.dataset.picture(image), fractions, self._classes[objects])
+        return Tile(self.dataset.open(image), fractions, self._classes[objects])
 
 
 def choose_tiles(

@@ -30,7 +30,7 @@ class Lore:
         """Of each picture's boxes, which come best first with the picture's class, at least one."""
         side, device, chosen = self.classifier.side, self.classifier.device, {}
         with ThreadPoolExecutor() as pool:
-            decoded = pool.map(lambda image: pictures.picture(image).pixels((side, side)), found)
+            decoded = pool.map(lambda image: pictures.open(image).pixels((side, side)), found)
             pixels = dict(zip(found, decoded, strict=True))
         for start in range(0, len(found), _IMAGES_AT_ONCE):
             images = list(found)[start : start + _IMAGES_AT_ONCE]
