@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from longtail.data.cache import read_split
 from longtail.data.copies import copy_groups
 from longtail.data.datasets import Dataset, load_dataset, trainable
 from longtail.data.formats import find_splits, split_name
@@ -27,11 +28,12 @@ def train_and_val(
 ) -> tuple[str, str]:
     """The names of the dataset's training and validation splits.
 
-    If it has no validation or test split, one is made and saved in `file`, or read from there.
+    If it has no labelled val or test split, one is made and saved in `file`, or read from there.
     """
     train = split_name(name, "train", image_root)
-    if train != str(name) and {"val", "test"} & {s.name for s in find_splits(name, image_root)}:
-        return train, split_name(name, "val", image_root)
+    for split in find_splits(name, image_root) if train != str(name) else ():
+        if split.name in ("val", "test") and len(read_split(split).boxes):
+            return train, f"{name}:{split.name}"
 
     path, words = parse_name(train)
     whole = ":".join([os.path.abspath(path), *words])

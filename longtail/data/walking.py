@@ -5,6 +5,9 @@ from collections.abc import Iterator
 
 MAX_DEPTH = 8
 _ARCHIVE_LITTER = "__MACOSX"
+# A run or predictions inside a dataset's folder are no part of the dataset.
+_RUN_FILES = {"run.json", ".longtail-train"}
+_PREDICT_OUTPUT = ("predictions.json", "pictures", "yolo")
 
 
 def walk(folder: str) -> Iterator[str]:
@@ -24,18 +27,15 @@ def _walk(folder: str, parents: tuple[str, ...]) -> Iterator[str]:
             entries = sorted((entry.name, entry.is_dir()) for entry in scan)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return
-    if parents and any(_marks_output(name) for name, _ in entries):
+    names = {name for name, _ in entries}
+    if parents and names & _RUN_FILES:
         return
+    skipped = _PREDICT_OUTPUT if "predictions.json" in names else ()
     prefix = os.path.join(folder, "")
     for name, is_folder in entries:
-        if name.startswith(".") or name == _ARCHIVE_LITTER:
+        if name.startswith(".") or name == _ARCHIVE_LITTER or name in skipped:
             continue
         if is_folder:
             yield from _walk(prefix + name, (*parents, real))
         else:
             yield prefix + name
-
-
-def _marks_output(name: str) -> bool:
-    """A run or predictions inside a dataset's folder are no part of the dataset."""
-    return name in ("run.json", "predictions.json", ".longtail-train", ".longtail-predict")

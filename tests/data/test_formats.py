@@ -366,7 +366,23 @@ def test_a_run_inside_the_dataset_is_no_part_of_it(tmp_path):
     folder = write(tmp_path, "Roboflow Darknet")
     put(folder / "output/run.json", "{}")
     put(folder / "output/mosaic/pseudo_labels.json", coco_text(DATA["val"]))
+    put(folder / "train/predictions.json", coco_text(DATA["train"]))
+    put(folder / "train/yolo/labels/a.txt", "0 0.5 0.5 1 1")
     assert read(f"{folder}:train") == DATA["train"]
+
+
+@pytest.mark.parametrize("start", [None, "// exported\n"])
+def test_a_damaged_coco_file_is_an_error_and_not_an_absent_split(start, tmp_path):
+    path = write(tmp_path, "Roboflow COCO") / "valid/_annotations.coco.json"
+    put(path, start + path.read_text() if start else "")
+    (fault,) = check(tmp_path).faults
+    assert str(path) in fault
+
+
+@pytest.mark.parametrize("text", [f"nc: 3\r{LIST}", json.dumps({"nc": 3, "names": NAMES})])
+def test_data_yaml_is_known_however_it_is_laid_out(text, tmp_path):
+    put(write(tmp_path, "Roboflow YOLO") / "data.yaml", text)
+    assert read(f"{tmp_path}:val") == DATA["val"]
 
 
 @pytest.mark.parametrize(

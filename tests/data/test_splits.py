@@ -80,3 +80,11 @@ def test_a_dataset_with_a_validation_split_keeps_it(shapes, tmp_path):
 def test_too_few_images_are_refused(tmp_path):
     with pytest.raises(UserError, match="too few"):
         train_and_val(write(tmp_path / "data", {"a": (0, [0])}), tmp_path / "split.json")
+
+
+def test_test_images_with_no_labels_do_not_validate(folder, tmp_path):
+    shutil.copytree(folder, tmp_path / "data/train")
+    write(tmp_path / "data/test", {"x": (0, [])})
+    (tmp_path / "data/classes.txt").write_text("a\nb\nc\n")
+    train, val = map(load_store, train_and_val(tmp_path / "data", tmp_path / "split.json"))
+    assert len(train) + len(val) == 60

@@ -16,7 +16,7 @@ from longtail.data.formats.listing import (
 from longtail.data.records import AnnotationFile, read_json
 from longtail.errors import UserError
 
-_PATTERN = rb'(?s)\A\W*\{(?!.*"imagePath").*?"(?:(?:images|annotations)"\s*:\s*\[|image_id")'
+_PATTERN = rb'(?s)\A[^[{]*\{(?!.*"imagePath").*?"(?:(?:images|annotations)"\s*:\s*\[|image_id")'
 # JSON files that are mistaken for COCO's instances, by a pattern that each has.
 _OTHER_KINDS = {
     rb'"segments_info"': "is a COCO panoptic file, whose masks are in PNG files. Use the "
@@ -32,6 +32,8 @@ _OTHER_KINDS = {
 def coco(listing: Listing) -> list[Split]:
     """The files in a folder. A single file is read as COCO if no other format claims it."""
     paths = [] if listing.file else [Path(p) for p in listing.label_files(".json", _PATTERN)]
+    if paths:  # a failed export must be an error, and not a split that is quietly absent
+        paths += [Path(p) for p in listing.files(".json") if not os.path.getsize(p)]
     # COCO keeps captions and keypoints beside its instances.
     paths = [path for path in paths if path.name.startswith("instances")] or paths
     splits = {path: split_in(path.stem) or listing.split_of(str(path)) for path in paths}

@@ -187,4 +187,4 @@ def ends_of(path: str | Path) -> bytes:
     with open(path, "rb") as file:
         start = file.read(_SNIFFED_BYTES)
         file.seek(max(file.seek(0, os.SEEK_END) - _SNIFFED_BYTES, len(start)))
-        return start + file.read()
+        return (start + file.read()).replace(b"\0", b"")  # so that UTF-16 shows too

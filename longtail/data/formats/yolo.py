@@ -50,7 +50,7 @@ def _mean_the_same(first: Description, second: Description) -> bool:
 
 
 def _is_label(path: str) -> bool:
-    return _LABEL_LINE.match(ends_of(path).replace(b"\0", b"")) is not None
+    return _LABEL_LINE.match(ends_of(path)) is not None
 
 
 @dataclass(frozen=True)

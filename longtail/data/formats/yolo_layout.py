@@ -37,7 +37,7 @@ class Description:
 def is_data_yaml(path: str) -> bool:
     if not path.lower().endswith(YAML_SUFFIXES):
         return False
-    keys = re.findall(rb"(?m)^\W*(names|nc|train)[\"']? *:", ends_of(path))
+    keys = re.findall(rb"(?:^\W*|[\r\n{,][ \"']*)(names|nc|train)[\"']? *:", ends_of(path))
     return b"names" in keys or {b"nc", b"train"} <= set(keys)
 
 
