@@ -58,7 +58,7 @@ class Description:
 
 def any_checkpoint(folder: Path) -> Path | None:
     """A file that shows that the folder holds a run. A run that never began leaves none."""
-    patterns = ("model_*.pth", "*/model_*.pth")
+    patterns = ("model_*.pth", "*/model_*.pth", "*/finished_*/model_*.pth")
     return next((path for pattern in patterns for path in folder.glob(pattern)), None)
 
 

@@ -65,7 +65,7 @@ class StageCheckpoints:
         return self.folder / f"model_{step:07d}.pth"
 
     def _periodic(self) -> list[Path]:
-        return sorted(self.folder.glob("model_" + "[0-9]" * 7 + ".pth"), reverse=True)
+        return sorted(self.folder.glob(f"model_{'[0-9]' * 7}.pth"), reverse=True)
 
     def newest_first(self) -> list[Path]:
         return [self.final] * self.final.exists() + self._periodic()

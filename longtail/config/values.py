@@ -64,7 +64,9 @@ def _items(value: Any) -> list[Any]:
         return [] if value is None else [value]
     text = value.strip()
     if text[:1] + text[-1:] not in ("()", "[]"):
-        return text.split(",") if re.fullmatch(r"[\d.,\s]+\d", text) else [text] * bool(text)
+        if re.fullmatch(r"[\d.,\s]+\d", text):
+            return text.split(",")
+        return [text] if text else []
     try:
         return _items(literal_eval(text))
     except (ValueError, SyntaxError):

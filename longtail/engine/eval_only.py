@@ -109,7 +109,8 @@ def _training_sets(cfg: CfgNode, weights: Weights) -> list[Dataset]:
 def _classes_of_data(cfg: CfgNode, test: Dataset) -> Classes:
     """For detectron2's checkpoints, which do not name their classes."""
     try:
-        if stores := [open_annotations(name)[0] for name in cfg.DATASETS.TRAIN]:
+        data = cfg.DATASETS
+        if stores := [open_annotations(name, data.IMAGE_ROOT)[0] for name in data.TRAIN]:
             return count_classes(stores)
     except UserError as error:
         logger.info(f"Taking the classes from {test.name}, as DATASETS.TRAIN is absent: {error}")

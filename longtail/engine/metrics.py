@@ -147,7 +147,7 @@ class MetricsWriter:
     def write_scores(self, step: int, results: Mapping[str, Scores]) -> None:
         """The headline figures, under detectron2's names for them."""
         values = {
-            f"{dataset}/" * (len(results) > 1) + f"{kind}/{key}": value
+            f"{dataset}/{kind}/{key}" if len(results) > 1 else f"{kind}/{key}": value
             for dataset, scores in results.items()
             for kind, metrics in scores.items()
             for key in HEADLINE
