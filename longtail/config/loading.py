@@ -196,7 +196,7 @@ def _refuse_python(_: yaml.SafeLoader, name: str, node: yaml.Node) -> None:
 
 
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _refuse_python)
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequence)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
 
 
 def _parse_yaml(text: str | bytes, source: str) -> Any:

@@ -199,7 +199,7 @@ def _describe(stage: StageRun, is_resumed: bool) -> None:
 
 def _conclude(stages: Sequence[StageRun], final: Checkpoint) -> None:
     """Puts the last stage's models and results at the top of the folder, and prints all scores."""
-    last, rows = stages[-1], {}
+    last, rows = stages[-1], dict[str, Evaluation]()
     outputs, folder = last.outputs, last.outputs.folder
     for stage in stages:
         homes = {stage.name: stage.folder, f"{stage.name} (best)": stage.best.folder}
