@@ -1,6 +1,8 @@
 """Small models, inputs and runs that many tests share."""
 
 import json
+import sys
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -179,6 +181,14 @@ def assert_same_weights(first, second):
     first, second = weights_of(first), weights_of(second)
     assert first.keys() == second.keys()
     assert [key for key in first if not first[key].equal(second[key])] == []
+
+
+def import_project(path):
+    """Imports a file of projects/ under its own name, as running it beside its siblings would."""
+    path = ROOT / "projects" / path
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    return import_module(path.stem)
 
 
 def read_json(path):

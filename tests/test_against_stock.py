@@ -5,7 +5,7 @@ import torch
 from detectron2.modeling import GeneralizedRCNN, build_model
 from detectron2.structures import BitMasks, Boxes, Instances
 from detectron2.utils.events import EventStorage
-from helpers import enliven, random_record, tiny_config
+from helpers import batch_of, enliven, random_record, tiny_config
 
 from longtail import ops
 from longtail.modeling import BoxPredictor, LongTailRCNN
@@ -29,6 +29,10 @@ VARIANTS = {
     "cascade": {
         "MODEL.ROI_HEADS.NAME": "CascadeROIHeads",
         "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True,  # all that stock's cascade allows
+    },
+    "giou": {
+        "MODEL.RPN.BBOX_REG_LOSS_TYPE": "giou",
+        "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": "giou",
     },
     "other keys": {
         "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [[0.5, 2]],
@@ -134,7 +138,7 @@ def test_training_proposals(variant):
         objects = [record["instances"] for record in inputs]
         expected, _ = stock.proposal_generator(images, stock.backbone(images.tensor), objects)
     maps, rpn = list(ours.backbone(images.tensor).values()), ours.proposal_generator
-    found = rpn.propose(maps, rpn.anchors(maps), torch.tensor(images.image_sizes))
+    found = rpn.propose(maps, rpn.anchors(maps), batch_of((192, 256, 0), (192, 256, 0)))
     for boxes, _, valid, theirs in zip(*found, expected, strict=True):
         assert valid.sum() == len(theirs)
         assert torch.cdist(boxes[valid], theirs.proposal_boxes.tensor, p=1).amin(0).max() < 0.01

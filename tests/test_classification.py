@@ -16,8 +16,8 @@ from longtail.modeling import (
     SharedLinear,
     Sharing,
 )
+from longtail.modeling.classifiers import Linear
 from longtail.modeling.losses import build_classification_loss
-from longtail.modeling.rcnn.predictor import Classifier
 
 NAMES = [name for name, _ in CLASSIFICATION_LOSS_REGISTRY]
 GOLDEN = {"Seesaw": "seesaw", "ECM": "ecm", "EQLv2": "eqlv2", "EQL": "eql", "BAGS": "bags"}
@@ -74,7 +74,8 @@ def test_value_gradient_state_and_scores(name):
 def test_cosine_classifier():
     case = golden("seesaw")["cosine_linear"]
     weight = torch.tensor(case["weight"])
-    layer = Classifier(weight.shape[1], len(weight), 0, case["temperature"])
+    cfg = tiny_config({"MODEL.ROI_BOX_HEAD.COSINE_SCALE": case["temperature"]})
+    layer = Linear(cfg, weight.shape[1], len(weight), 0)
     layer.load_state_dict({"weight": weight, "bias": torch.tensor(case["bias"])})
     torch.testing.assert_close(layer(torch.tensor(case["input"])), torch.tensor(case["output"]))
 

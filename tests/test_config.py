@@ -75,7 +75,7 @@ def test_a_bad_file_is_named_with_its_key(text, message, tmp_path):
         ("INPUT.PASTE", -1),
         ("MODEL.KEYPOINT_ON", True),
         ("MODEL.LOSSES", "boxes"),
-        ("MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE", "giou"),
+        ("MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE", "diou"),
         ("MODEL.ROI_BOX_HEAD.NORM", "BN"),
         ("MODEL.ROI_BOX_HEAD.SHARING.ALPHA", 1.5),
         ("MODEL.ROI_BOX_HEAD.SHARING.GROUP_BY", "count"),

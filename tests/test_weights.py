@@ -17,10 +17,11 @@ from safetensors.torch import save_file
 from test_against_stock import assert_same_detections
 
 from longtail.checkpoint.matching import load_weights
-from longtail.checkpoint.models import adopt_settings, build_model
+from longtail.checkpoint.models import adopt_settings
 from longtail.checkpoint.weight_files import read_weights
 from longtail.config import load_config
 from longtail.errors import UserError
+from longtail.modeling import build_model
 
 CPU = torch.device("cpu")
 
@@ -28,7 +29,7 @@ CPU = torch.device("cpu")
 def loaded(cfg, path, exactly=False):
     weights = read_weights(str(path))
     adopt_settings(cfg, weights)
-    model = build_model(cfg, CLASSES, CPU)
+    model = build_model(cfg, CLASSES)
     load_weights(model, weights, CLASSES, exactly)
     return model.eval()
 
@@ -106,7 +107,7 @@ def test_a_vit_gives_its_own_features_at_stride_16(name, tmp_path):
 @pytest.mark.parametrize(("freeze_at", "blocks"), [(0, 12), (1, 12), (3, 6), (5, 0)])
 def test_a_vit_freezes_by_quarters(freeze_at, blocks):
     cfg = vit_config("vit_tiny_patch16_224", freeze_at)
-    body = build_model(cfg, CLASSES, CPU).backbone.bottom_up
+    body = build_model(cfg, CLASSES).backbone.bottom_up
     assert sum(block.norm1.weight.requires_grad for block in body.model.blocks) == blocks
     assert body.model.pos_embed.requires_grad == (freeze_at == 0)
     assert all(p.requires_grad for p in body.rescale.parameters())
@@ -115,7 +116,7 @@ def test_a_vit_freezes_by_quarters(freeze_at, blocks):
 @pytest.mark.parametrize("name", ["resnet18", "vit_tiny_r_s16_p8_224", "vit_smal"])
 def test_what_is_no_plain_vit_is_refused(name):
     with pytest.raises(UserError, match=r"MODEL\.TIMM\.NAME"), torch.device("meta"):
-        build_model(vit_config(name), CLASSES, torch.device("meta"))
+        build_model(vit_config(name), CLASSES)
 
 
 def stock_model(settings=None):

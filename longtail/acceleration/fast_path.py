@@ -29,7 +29,7 @@ from longtail.structures.batch import Batch
 logger = logging.getLogger(__name__)
 
 SIGHTINGS_BEFORE_CAPTURE = 2
-MAX_GRAPHS = 64
+MAX_GRAPHS = 96
 # A replay runs the same kernels, but their atomic additions come in another order.
 REPLAY_TOLERANCE = 0.05
 

@@ -2,12 +2,18 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
+from detectron2.modeling.meta_arch.retinanet import RetinaNetHead
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
 from torch import Tensor, nn
 
+from longtail.errors import UserError
 from longtail.modeling import BoxPredictor, ClassificationLoss
 from longtail.modeling.losses import build_classification_loss
 from longtail.modeling.losses.softmax import BAGS
@@ -23,7 +29,7 @@ def match_classes(
     A class that both have keeps its classifier, regressor, mask predictor and loss statistics.
     """
     for name, module in model.named_modules():
-        if isinstance(module, BoxPredictor) and f"{name}.cls_score.weight" in state:
+        if isinstance(module, BoxPredictor) and any(key.startswith(f"{name}.") for key in state):
             loss = build_classification_loss(saved_loss, saved)
             _match_classifier(state, f"{name}.cls_score.", loss, saved, module, new)
             if saved.names != new.names:
@@ -31,6 +37,8 @@ def match_classes(
                 _match_statistics(state, f"{name}.classification.", axes, saved, module, new)
         elif isinstance(module, SharedLinear) and saved.names != new.names:
             _match_heads(state, f"{name}.", saved, module, new)
+        elif saved.names != new.names:
+            _match_stock_layers(state, f"{name}.", saved, module, new)
 
 
 def _match_classifier(
@@ -48,11 +56,15 @@ def _match_classifier(
         return
     places = _places(saved_logits, logits)
     for name, initial in predictor.cls_score.state_dict().items():
-        value, rows = state[prefix + name], initial.to("cpu", copy=True)
-        if value.shape[1:] != initial.shape[1:]:
-            continue  # another box head, which the caller reports
+        value, rows = state.get(prefix + name), initial.to("cpu", copy=True)
+        if value is None or value.shape[1:] != initial.shape[1:]:
+            continue  # another classifier or box head, which the caller reports
+        if (value.shape[:1], initial.shape[:1]) != ((len(saved_logits),), (len(logits),)):
+            if value.shape != initial.shape or len(saved) + 1 in value.shape[:1]:
+                raise UserError(f"Cannot tell which classes the rows of {prefix}{name} are for.")
+            continue  # a hidden layer
         # A softmax's biases would start every sigmoid at one half.
-        if name == "weight" or saved_loss.initial_bias or not loss.initial_bias:
+        if not name.endswith("bias") or saved_loss.initial_bias or not loss.initial_bias:
             rows[places >= 0] = value[places[places >= 0]]
         state[prefix + name] = rows
 
@@ -128,6 +140,30 @@ def _match_heads(
         state[prefix + name] = heads.to(value.dtype).reshape(-1, *value.shape[1:])
     if "heads" in layer.state_dict():
         state[prefix + "heads"] = layer.heads.cpu()
+
+
+def _match_stock_layers(
+    state: dict[str, Tensor], prefix: str, saved: Classes, module: Any, new: Classes
+) -> None:
+    """detectron2's own per-class layers, in a model that is trained through the adapter."""
+
+    def rows(classes: Classes) -> dict[str, list[Any]]:
+        if isinstance(module, FastRCNNOutputLayers):
+            deltas = list(product(classes.names, range(4)))
+            return {"cls_score": [*classes.names, None], "bbox_pred": deltas}
+        if isinstance(module, RetinaNetHead):
+            anchors = range(module.cls_score.out_channels // len(new))
+            return {"cls_score": list(product(anchors, classes.names))}
+        return {"predictor": classes.names} if isinstance(module, MaskRCNNConvUpsampleHead) else {}
+
+    for (layer, saved_rows), new_rows in zip(rows(saved).items(), rows(new).values(), strict=True):
+        places = _places(saved_rows, new_rows)
+        for name, initial in getattr(module, layer).state_dict().items():
+            value = state.get(f"{prefix}{layer}.{name}")
+            if value is not None and (len(value), len(initial)) == (len(saved_rows), len(places)):
+                matched = initial.to("cpu", copy=True)
+                matched[places >= 0] = value[places[places >= 0]]
+                state[f"{prefix}{layer}.{name}"] = matched
 
 
 def _places(saved: Sequence[Hashable], new: Sequence[Hashable]) -> Tensor:

@@ -17,7 +17,7 @@ from longtail.structures.classes import Classes
 
 logger = logging.getLogger(__name__)
 
-_BOTTOM_UP = "backbone.bottom_up."
+_BODIES = ("backbone.bottom_up.", "backbone.")
 _CLASSIFIER = ("fc.", "head.", "norm.", "fc_norm.", "attn_pool.")
 _PER_CLASS = re.compile(r"\.(cls_score|bbox_pred|classification|mask_head\.predictor)\.")
 _NOT_LEARNED = re.compile(
@@ -43,7 +43,9 @@ def load_weights(
     as do those whose names contain one of `reset`.
     """
     own = model.state_dict()
-    state = _for_classes(_renamed(weights, own), weights, model, classes)
+    # The part of the backbone that is pretrained: what is under its pyramid, if it has one.
+    body = next((p for p in _BODIES if any(key.startswith(p) for key in own)), _BODIES[0])
+    state = _for_classes(_renamed(weights, own, body), weights, model, classes)
     state = {key: value for key, value in state.items() if not _has(key, reset)}
     changed = [
         name
@@ -62,8 +64,8 @@ def load_weights(
         extra = [key for key in extra if ".mask_head." not in key]
     else:
         new = (".norms.", ".rescale.", *reset)
-        lacking = [key for key in lacking if key.startswith(_BOTTOM_UP) and not _has(key, new)]
-        extra = [key for key in extra if key.startswith(_BOTTOM_UP)]
+        lacking = [key for key in lacking if key.startswith(body) and not _has(key, new)]
+        extra = [key for key in extra if key.startswith(body)]
         misshapen = [key for key in misshapen if not _PER_CLASS.search(key)]
     shapes = [f"{key} ({list(state[key].shape)}, not {list(own[key].shape)})" for key in misshapen]
     faults = {"lacks": lacking, "has more": extra, "has another shape for": shapes}
@@ -105,14 +107,14 @@ def _outermost(missing: list[str], own: dict[str, Tensor]) -> list[str]:
     return list(dict.fromkeys(next(p for p in each if p not in covered) for each in prefixes))
 
 
-def _renamed(weights: Weights, own: dict[str, Tensor]) -> dict[str, Tensor]:
+def _renamed(weights: Weights, own: dict[str, Tensor], body: str) -> dict[str, Tensor]:
     state = dict(weights.state)
-    timm_names = {key: f"{_BOTTOM_UP}model.{key}" for key in state}
-    body = [key for key in state if timm_names[key] in own or not key.startswith(_CLASSIFIER)]
+    timm_names = {key: f"{body}model.{key}" for key in state}
+    kept = [key for key in state if timm_names[key] in own or not key.startswith(_CLASSIFIER)]
     if any(name in own for name in timm_names.values()):
-        return {timm_names[key]: state[key] for key in body}
+        return {timm_names[key]: state[key] for key in kept}
     if "layer1.0.conv1.weight" in state:  # torchvision's and timm's ResNets
-        return {_resnet_name(key): state[key] for key in body}
+        return {body + _resnet_name(key): state[key] for key in kept}
     if weights.loose_names:
         logging.getLogger("detectron2.checkpoint").setLevel(logging.ERROR)
         state = align_and_update_state_dicts(own, state, c2_conversion=weights.caffe2)
@@ -120,15 +122,15 @@ def _renamed(weights: Weights, own: dict[str, Tensor]) -> dict[str, Tensor]:
         for key in [key for key in own if weights.caffe2 and ".norm.running_" in key]:
             state.setdefault(key, torch.full_like(own[key], key.endswith("var")))
         return state
-    if "stem.conv1.weight" in state:
-        return {_BOTTOM_UP + key: value for key, value in state.items()}
+    if "stem.conv1.weight" in state or any(body + key in own for key in state):  # a body alone
+        return {body + key: value for key, value in state.items()}
     return state
 
 
 def _resnet_name(key: str) -> str:
     for pattern, replacement in _RESNET_RENAMES:
         key = re.sub(pattern, replacement, key)
-    return _BOTTOM_UP + key
+    return key
 
 
 def _convert_sharing(layer: SharedLinear, prefix: str, state: dict[str, Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""The model that a config asks for, and the settings that its weights bring with them."""
+"""A model from its weights, and the settings that weights bring with them."""
 
 import torch
 from detectron2.config import CfgNode
@@ -8,10 +8,10 @@ from longtail.checkpoint.weight_files import Weights
 from longtail.config import as_dict, flatten, get_cfg, set_key
 from longtail.config.validation import ARCHITECTURE
 from longtail.errors import UserError, some
-from longtail.modeling import LongTailRCNN
+from longtail.modeling import DetectionModel, build_model
 from longtail.structures.classes import Classes
 
-_SCORING = ("CLS_LOSS.NAME", "COSINE_SCALE", "BAGS.BIN_EDGES")
+_SCORING = ("CLS_LOSS.NAME", "CLASSIFIER.NAME", "COSINE_SCALE", "BAGS.BIN_EDGES")
 
 
 def adopt_settings(cfg: CfgNode, weights: Weights) -> None:
@@ -26,26 +26,9 @@ def adopt_settings(cfg: CfgNode, weights: Weights) -> None:
         set_key(cfg, key, needed)
 
 
-def build_model(cfg: CfgNode, classes: Classes, device: torch.device) -> LongTailRCNN:
-    stated = cfg.MODEL.ROI_HEADS.NUM_CLASSES
-    if stated not in (0, len(classes)):
-        raise UserError(
-            f"MODEL.ROI_HEADS.NUM_CLASSES is {stated}, and there are {len(classes)} classes. "
-            "Set it to 0 to take the number from the data."
-        )
-    model = LongTailRCNN(cfg, classes)
-    for key in ("TRAINABLE", "RESET"):
-        for part in cfg.MODEL[key]:
-            if not any(part in name for name, _ in model.named_parameters()):
-                raise UserError(f"MODEL.{key} has {part!r}, which is in no parameter's name.")
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError("No parameter is both in MODEL.TRAINABLE and trained by MODEL.LOSSES.")
-    return model.to(device, memory_format=torch.channels_last)
-
-
 def load_model(
     cfg: CfgNode, weights: Weights, classes: Classes, device: torch.device
-) -> LongTailRCNN:
+) -> DetectionModel:
     """A model for inference that computes just what the weights did when they were saved."""
     if weights.config:
         then, now = flatten(weights.cfg), flatten(cfg)
@@ -59,6 +42,6 @@ def load_model(
                 f"MODEL.WEIGHTS {weights.source} does not fit this config: it was trained with "
                 f"{some(changed)}. Its run's config.yaml fits it."
             )
-    model = build_model(cfg, classes, device)
-    load_weights(model, weights, classes, exactly=True)
-    return model.eval()
+    model = build_model(cfg, classes)
+    load_weights(model.network, weights, classes, exactly=True)
+    return model.place(device).eval()

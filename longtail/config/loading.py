@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,10 @@ from longtail.config.caps import keep_chosen_caps
 from longtail.config.defaults import get_cfg
 from longtail.config.keys import ADDED_KEYS
 from longtail.config.values import coerce
-from longtail.errors import UserError, suggestion
+from longtail.errors import UserError, some, suggestion
 
 _PACKAGE = Path(__file__).parents[1]
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-
-# Modules whose components add keys and checks when they are imported, as plug-ins do.
-BUILT_IN = (
-    "longtail.data.transforms",
-    "longtail.data.samplers",
-    "longtail.modeling",
-    "longtail.mosaicos.joint_training",
-)
 
 
 def recipes() -> list[str]:
@@ -36,7 +27,7 @@ def recipes() -> list[str]:
 
 def load_config(name: str, overrides: Sequence[Any] = ()) -> CfgNode:
     """`name` is a yaml file or a shipped recipe, and `overrides` are KEY VALUE KEY VALUE ..."""
-    cfg = _default_config()
+    cfg = get_cfg()
     _merge_file(cfg, _find(name, Path()), ())
     return apply_overrides(cfg, overrides)
 
@@ -124,18 +115,12 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _defaults() -> dict[str, Any]:
-    return _first_defaults() | ADDED_KEYS
+    return _stock_defaults() | ADDED_KEYS
 
 
 @cache
-def _first_defaults() -> dict[str, Any]:
-    return flatten(get_cfg())
-
-
-def _default_config() -> CfgNode:
-    for module in BUILT_IN:
-        import_module(module)
-    return get_cfg()
+def _stock_defaults() -> dict[str, Any]:
+    return {key: value for key, value in flatten(get_cfg()).items() if key not in ADDED_KEYS}
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -230,7 +215,15 @@ def as_dict(value: Any) -> Any:
 
 def from_dict(values: Mapping[str, Any]) -> CfgNode:
     """The config that `as_dict` saved. Keys added since then have their defaults."""
-    cfg = _default_config()
+    cfg = get_cfg()
+    known = _defaults()
+    stages = values.get("STAGES") or {}
+    saved = [key for each in (values, *stages.values()) for key in flatten(each)]
+    if unknown := [key for key in saved if key not in known and not key.startswith("STAGES.")]:
+        raise UserError(
+            f"The saved config has keys that a plug-in added: {some(sorted(set(unknown)))}. Import "
+            "that plug-in first, or run the command through the script that trained the model."
+        )
     for key, value in values.items():
         set_key(cfg, key, value)
     return cfg

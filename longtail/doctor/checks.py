@@ -10,14 +10,13 @@ from detectron2.modeling import GeneralizedRCNN
 from torchvision.ops import nms
 
 from longtail.acceleration.device import choose_device, choose_precision, unusable_gpu
-from longtail.checkpoint.models import build_model
 from longtail.cli import main
 from longtail.config import load_config, stages_of
 from longtail.data.synthetic import write_dataset
 from longtail.engine.run_data import RunData
 from longtail.engine.step import training_step
 from longtail.inference.batched import checked_layers, detect_batch
-from longtail.modeling import LongTailRCNN
+from longtail.modeling import LongTailRCNN, build_model
 
 STEPS = 4
 # The kernels' launches, and so their needs, are then those of the LVIS recipes.
@@ -68,7 +67,7 @@ def _train_and_detect(run_cfg: CfgNode) -> dict[str, str]:
     """Returns why each layer of the fast path that was dropped was dropped."""
     ((_, cfg),), data = stages_of(run_cfg), RunData(stages_of(run_cfg))
     device = choose_device(cfg)
-    model = build_model(cfg, data.classes, device)
+    model = build_model(cfg, data.classes).place(device)
     batches = data.batches(cfg, 0, model.size_divisibility)
     with training_step(cfg, model, steps_left=10**9) as step:  # long enough to compile
         losses = [step(batches(number).parts, number) for number in range(STEPS)]

@@ -13,7 +13,7 @@ from longtail.checkpoint.saving import BEST, Checkpoint, save_checkpoint
 from longtail.checkpoint.weight_files import Weights, from_checkpoint, read_file
 from longtail.engine.evaluator import Evaluator
 from longtail.errors import UserError
-from longtail.modeling import LongTailRCNN
+from longtail.modeling import DetectionModel
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class BestCheckpoint:
         self._keep(checkpoint, evaluation)
         logger.info(f"Box AP {score:.2f} is the best so far, so the model is kept as {self.path}.")
 
-    def refresh(self, build: Callable[[Weights], LongTailRCNN]) -> None:
+    def refresh(self, build: Callable[[Weights], DetectionModel]) -> None:
         """Evaluates the best again if its test has changed, so that later scores compare with it.
 
         Every process must call this.

@@ -81,7 +81,7 @@ def _weights(cfg: CfgNode, resume: bool) -> Weights:
         evaluation = Evaluation.read(folder / weights.stage)
         return replace(weights, thresholds=evaluation.thresholds if evaluation else None)
     given = read_weights(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None
-    if not given or not any("cls_score" in key for key in given.state):
+    if not given or not (given.config or any("cls_score" in key for key in given.state)):
         problem = f"{given.source} is not a whole detector" if given else "it is empty"
         raise UserError(
             f"--eval-only needs a trained detector as MODEL.WEIGHTS, such as a run's "

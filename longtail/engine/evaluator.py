@@ -23,7 +23,7 @@ from longtail.evaluation.protocol import Protocol
 from longtail.evaluation.results import read_results
 from longtail.evaluation.scoring import Scorer
 from longtail.evaluation.thresholds import choose_thresholds
-from longtail.modeling import LongTailRCNN
+from longtail.modeling import DetectionModel
 from longtail.outputs import Outputs
 from longtail.structures.classes import Classes
 
@@ -79,7 +79,7 @@ class Evaluator:
                 matches = all(own.weights_digest == digest for own in saved.provenance.values())
         return comm.all_gather(matches)[0]
 
-    def __call__(self, model: LongTailRCNN, weights: Weights, folder: Path) -> Evaluation:
+    def __call__(self, model: DetectionModel, weights: Weights, folder: Path) -> Evaluation:
         """Saves the predictions in `folder`, and then scores them. `model` holds `weights`."""
         evaluation = Evaluation({}, {})
         if comm.is_main_process():

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -17,34 +17,9 @@ from longtail.console import SECONDS_BETWEEN_LINES, duration
 from longtail.distributed import summed_over_processes
 from longtail.errors import UserError
 from longtail.evaluation.scoring import HEADLINE, Scores
-from longtail.modeling import LongTailRCNN
 from longtail.outputs import Outputs
-from longtail.structures.classes import FREQUENCY_GROUPS, Classes
 
 logger = logging.getLogger(__name__)
-
-
-class BoxLossTally:
-    """The box losses by frequency group, from the tallies that the step keeps on the device."""
-
-    def __init__(self, model: LongTailRCNN, classes: Classes) -> None:
-        self.tallies = {
-            "rpn_loc": model.proposal_generator.box_loss.tally,
-            "box_reg": model.roi_heads.last_predictor.box_loss.tally,
-        }
-        self.groups = np.array(classes.frequencies)
-
-    def take(self) -> dict[str, float]:
-        """The mean loss of a positive box since the last call, over all processes."""
-        sums = summed_over_processes(torch.stack(list(self.tallies.values()))).cpu().numpy()
-        means: dict[str, float] = {}
-        for (name, tally), by_class in zip(self.tallies.items(), sums, strict=True):
-            tally.zero_()
-            for group, title in FREQUENCY_GROUPS.items():
-                total, count = by_class[self.groups == group].sum(0).tolist()
-                if count:
-                    means |= {f"{name}/{title}": total / count, f"{name}_boxes/{title}": count}
-        return means
 
 
 class Forecast:
@@ -79,9 +54,9 @@ class MetricsWriter:
         first_step: int,
         length: int,
         steps_after: int,
-        tally: BoxLossTally | None = None,
+        take_metrics: Callable[[], dict[str, float]] = dict,
     ) -> None:
-        self.outputs, self.tally = outputs, tally
+        self.outputs, self.take_metrics = outputs, take_metrics
         self.name, self.path = folder.name, folder / METRICS
         self.length, self.steps_after = length, steps_after
         self._sums: Tensor | None = None
@@ -124,13 +99,15 @@ class MetricsWriter:
         pace = (now - self._since) / self._count
         self._pace = 0.7 * self._pace + 0.3 * pace if self._pace else pace
         self._sums, self._count, self._since = None, 0, now
-        by_group = self.tally.take() if self.tally else {}
-        self.write(step, {"total_loss": total, **losses, "lr": rate, "time": pace, **by_group})
+        extras = self.take_metrics()
+        self.write(step, {"total_loss": total, **losses, "lr": rate, "time": pace, **extras})
 
         left = self.length - step - 1
         if now - self._logged >= SECONDS_BETWEEN_LINES or not left:
             self._logged = now
-            parts = " ".join(f"{name[5:]} {value:.3f}" for name, value in losses.items())
+            parts = " ".join(
+                f"{name.removeprefix('loss_')} {value:.3f}" for name, value in losses.items()
+            )
             logger.info(
                 f"{self.name} {step + 1:,}/{self.length:,}  loss {total:.3f} ({parts})  "
                 f"lr {rate:.2g}  {pace:.3f} s/step  left: stage {duration(left * self._pace)}, "

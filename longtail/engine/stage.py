@@ -10,7 +10,7 @@ from detectron2.utils import comm
 
 from longtail.checkpoint import run_folder
 from longtail.checkpoint.matching import load_weights
-from longtail.checkpoint.models import build_model, load_model
+from longtail.checkpoint.models import load_model
 from longtail.checkpoint.provenance import Evaluation
 from longtail.checkpoint.saving import (
     BEST,
@@ -24,12 +24,12 @@ from longtail.config import apply_overrides
 from longtail.engine.best import BestCheckpoint
 from longtail.engine.evaluator import Evaluator
 from longtail.engine.loop import seed_torch, train_stage
-from longtail.engine.metrics import BoxLossTally, MetricsWriter
+from longtail.engine.metrics import MetricsWriter
 from longtail.engine.optimizer import Schedule
 from longtail.engine.run_data import RunData
 from longtail.engine.step import training_step
 from longtail.errors import UserError
-from longtail.modeling import LongTailRCNN
+from longtail.modeling import DetectionModel, build_model
 from longtail.mosaicos.pseudo_labels import LABELLING_OVERRIDES, check_output, label_images
 from longtail.mosaicos.pseudo_labels.classifier import ImageClassifier
 from longtail.names import PSEUDO_LABEL_METHODS
@@ -60,9 +60,9 @@ class StageRun:
             cfg.MODEL.LOSSES = ("cls",)
         if not self.data.has_masks(cfg):
             cfg.MODEL.LOSSES = tuple(name for name in cfg.MODEL.LOSSES if name != "mask")
-        with torch.device("meta") as meta:
-            backbone = build_model(cfg, self.classes, meta).backbone
-        self.batches = self.data.batches(cfg, self.number, backbone.size_divisibility)
+        # Built now, so that a late stage's mistake stops the run at once. `model` hands it over.
+        self._unused_models = [self._build()]
+        self.batches = self.data.batches(cfg, self.number, self._unused_models[0].size_divisibility)
         if self.labelling_method == "lore":
             ImageClassifier(cfg.PSEUDO_LABELS.LORE.CLASSIFIER, len(self.classes), torch.float32)
 
@@ -89,16 +89,19 @@ class StageRun:
     def keeps_best(self) -> bool:
         return bool(self.cfg.TEST.EVAL_PERIOD) or self.best.path.exists()
 
-    def model(self, weights: Weights | None, is_starting: bool = False) -> LongTailRCNN:
+    def _build(self) -> DetectionModel:
         seed_torch(self.cfg.SEED, self.number)
-        model = build_model(self.cfg, self.classes, self.device)
+        return build_model(self.cfg, self.classes)
+
+    def model(self, weights: Weights | None, is_starting: bool = False) -> DetectionModel:
+        model = self._unused_models.pop() if self._unused_models else self._build()
         if weights:
             reset = self.cfg.MODEL.RESET if is_starting else ()
-            load_weights(model, weights, self.classes, exactly=False, reset=reset)
-        return model
+            load_weights(model.network, weights, self.classes, exactly=False, reset=reset)
+        return model.place(self.device)
 
-    def checkpoint(self, model: LongTailRCNN, step: int) -> Checkpoint:
-        checkpoint = make_checkpoint(model, self.run_cfg, self.classes, self.name, step)
+    def checkpoint(self, model: DetectionModel, step: int) -> Checkpoint:
+        checkpoint = make_checkpoint(model.network, self.run_cfg, self.classes, self.name, step)
         return checkpoint | {"data": self.data.digests}
 
     def weights(self, checkpoint: Checkpoint) -> Weights:
@@ -123,7 +126,7 @@ class StageRun:
         images, output = self.data.object_centric(self.cfg), self.folder / run_folder.PSEUDO_LABELS
         label_images(model, cfg, self.classes, images, method, output)
 
-    def train(self, model: LongTailRCNN, checkpoint: Checkpoint | None, steps_after: int) -> None:
+    def train(self, model: DetectionModel, checkpoint: Checkpoint | None, steps_after: int) -> None:
         """From the start or from one of its own checkpoints. Later stages have `steps_after`."""
         cfg, first = self.cfg, checkpoint["step"] if checkpoint else 0
         if self.labelling_method:
@@ -149,8 +152,9 @@ class StageRun:
         def test(taken: int) -> None:
             metrics.write_scores(taken - 1, self._evaluate(model, taken).results)
 
-        tally = BoxLossTally(model, self.classes)
-        metrics = MetricsWriter(self.outputs, self.folder, first, self.length, steps_after, tally)
+        metrics = MetricsWriter(
+            self.outputs, self.folder, first, self.length, steps_after, model.take_metrics
+        )
         with closing(metrics), training_step(cfg, model, self.length - first + steps_after) as step:
             if checkpoint:
                 step.optimizer.load_state_dict(checkpoint)
@@ -179,14 +183,14 @@ class StageRun:
                 f"It had reached {base * old(step - 1):.2g}."
             )
 
-    def _evaluate(self, model: LongTailRCNN, step: int) -> Evaluation:
+    def _evaluate(self, model: DetectionModel, step: int) -> Evaluation:
         checkpoint = self.checkpoint(model, step)
         evaluation = self.evaluator(model, self.weights(checkpoint), self.folder)
         if comm.is_main_process() and self.keeps_best:
             self.best.offer(checkpoint, evaluation)
         return evaluation
 
-    def test(self, model: LongTailRCNN) -> None:
+    def test(self, model: DetectionModel) -> None:
         """Evaluates the stage's final model, and saves the results."""
         evaluation = self._evaluate(model, self.length)
         if comm.is_main_process():

@@ -13,14 +13,14 @@ from longtail.evaluation.protocol import ClassFloors, Protocol
 from longtail.evaluation.results import encode_shard, join_shards
 from longtail.files import draft_of
 from longtail.inference.batched import consume_beside, detect_all, inference_mapper
-from longtail.modeling import LongTailRCNN
+from longtail.modeling import DetectionModel
 from longtail.outputs import Outputs
 from longtail.structures.classes import Classes
 from longtail.structures.predictions import Predictions
 
 
 def predict_test_set(
-    model: LongTailRCNN,
+    model: DetectionModel,
     cfg: CfgNode,
     dataset: Dataset,
     classes: Classes,

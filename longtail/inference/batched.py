@@ -78,7 +78,6 @@ def detect_all(
     load: Callable[[int], Sample] | None = None,
     floors: Callable[[list[int]], np.ndarray] | None = None,
     masks: bool = True,
-    is_chunk: bool = False,
 ) -> Iterator[Predictions]:
     """This process's share of the detections, in batches in no set order.
 
@@ -86,7 +85,6 @@ def detect_all(
         load: makes an image's sample, if it needs more than the pixels.
         floors: gives per-class score thresholds for some images, instead of a maximum number of
             detections.
-        is_chunk: the images are this process's piece of a larger job, which shows the progress.
     """
     device, side, mapper = model.device, cfg.INPUT.MIN_SIZE_TEST, inference_mapper(cfg)
     batches = InferenceBatches(
@@ -95,14 +93,11 @@ def detect_all(
         model.size_divisibility,
         (cfg.TEST.IMS_PER_BATCH or 1) if floors else images_per_batch(cfg, device),
     )
-    mine = range(len(batches.groups))
-    is_shared = not is_chunk and comm.get_world_size() > 1
-    if is_shared:
-        mine = mine[comm.get_rank() :: comm.get_world_size()]
+    mine = range(comm.get_rank(), len(batches.groups), comm.get_world_size())
     progress = Progress(f"Detecting in {files.name}", sum(len(batches.groups[n]) for n in mine))
     loader = load_ahead(batches, mine, cfg.DATALOADER.NUM_WORKERS, device)
     with evaluating(model), closing(loader):
-        if is_shared and batches.groups:
+        if comm.get_world_size() > 1 and batches.groups:
             checked_layers(model, cfg, batches(0)[1].to(device)).agree()
         # A GPU is given the next batch before the host reads this one, and so never waits.
         deferred, unread = Deferred(device), deque[Callable[[], Predictions]]()
@@ -114,7 +109,7 @@ def detect_all(
             unread.append(deferred(partial(to_original, detections, batch, images, files.sizes)))
             if len(unread) > deferred.lag:
                 yield unread.popleft()()
-            progress.advance(0 if is_chunk else len(images))
+            progress.advance(len(images))
         yield from (read() for read in unread)
 
 

@@ -1,20 +1,24 @@
-"""The batched detector. Importing this package registers it with detectron2."""
+"""Models and their components. Importing this package registers them, and adds their keys."""
 
+from longtail.modeling.build import build_model
+from longtail.modeling.classifiers import CLASSIFIER_REGISTRY
 from longtail.modeling.interface import DetectionModel, Losses
-from longtail.modeling.losses import (
-    CLASSIFICATION_LOSS_REGISTRY,
-    ClassificationLoss,
-    Labels,
-)
+from longtail.modeling.losses import CLASSIFICATION_LOSS_REGISTRY, ClassificationLoss, Labels
 from longtail.modeling.losses.hooks import LOSS_HOOK_REGISTRY, ForwardPass, LossHook
 from longtail.modeling.rcnn.model import LongTailRCNN
-from longtail.modeling.rcnn.predictor import BoxPredictor
+from longtail.modeling.rcnn.predictor import BoxPredictor, BoxTargets
+from longtail.modeling.rcnn.roi_heads import BatchedROIHeads, Scored
+from longtail.modeling.rcnn.rpn import BatchedRPN, Proposals
 from longtail.modeling.sharing import SharedLinear, Sharing
 
 __all__ = [
     "CLASSIFICATION_LOSS_REGISTRY",
+    "CLASSIFIER_REGISTRY",
     "LOSS_HOOK_REGISTRY",
+    "BatchedROIHeads",
+    "BatchedRPN",
     "BoxPredictor",
+    "BoxTargets",
     "ClassificationLoss",
     "DetectionModel",
     "ForwardPass",
@@ -22,6 +26,9 @@ __all__ = [
     "LongTailRCNN",
     "LossHook",
     "Losses",
+    "Proposals",
+    "Scored",
     "SharedLinear",
     "Sharing",
+    "build_model",
 ]

@@ -1,6 +1,8 @@
 """All that training and inference know of a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +28,15 @@ class DetectionModel(nn.Module, ABC):
         return self.progress.device
 
     @property
+    def network(self) -> nn.Module:
+        """The module whose state dict a checkpoint holds."""
+        return self
+
+    def place(self, device: torch.device) -> Self:
+        """Moves the model to a device, in the memory layout that suits it."""
+        return self.to(device)
+
+    @property
     @abstractmethod
     def size_divisibility(self) -> int:
         """What the height and width of a batch must be multiples of."""
@@ -39,6 +50,12 @@ class DetectionModel(nn.Module, ABC):
         self, batch: Batch, floors: Tensor | None = None, masks: bool = True, min_score: float = 0
     ) -> Detections:
         """`floors` [B, classes] are score thresholds that replace the maximum of detections."""
+
+    def train_only(self, parts: Sequence[str]) -> None:
+        """If there are any `parts`, freezes the parameters whose names contain none of them."""
+        for name, parameter in self.network.named_parameters():
+            if parts and not any(part in name for part in parts):
+                parameter.requires_grad_(False)
 
     def take_metrics(self) -> dict[str, float]:
         """What to log besides the losses, since the last call. All processes call it together."""

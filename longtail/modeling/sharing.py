@@ -5,7 +5,7 @@ and all are one formula. With a map g from classes to heads, class c uses α·W�
 The class-agnostic branch (CAB) has g(c) = c; clustering and merging have α = 0 and another g.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +14,32 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
+from longtail.config import add_check, add_keys
+from longtail.config.limits import FRACTION, one_of, violations
 from longtail.errors import UserError
 from longtail.structures.classes import Classes
+
+_AGNOSTIC_KEYS = {"ROI_BOX_HEAD": "CLS_AGNOSTIC_BBOX_REG", "ROI_MASK_HEAD": "CLS_AGNOSTIC_MASK"}
+_DEFAULTS = {"ALPHA": 0.0, "GROUP_BY": "", "NUM_GROUPS": 0, "MERGE": ()}
+_LIMITS = {"ALPHA": FRACTION, "GROUP_BY": one_of("", "count", "scale")}
+
+add_keys({f"MODEL.{head}.SHARING": _DEFAULTS for head in _AGNOSTIC_KEYS})
+
+
+@add_check
+def _check(cfg: CfgNode) -> Iterator[str]:
+    for head, agnostic_key in _AGNOSTIC_KEYS.items():
+        sharing, key = cfg.MODEL[head].SHARING, f"MODEL.{head}.SHARING"
+        yield from violations(cfg, _LIMITS, key)
+        groups = "".join(sharing.MERGE)
+        if not set(groups) <= set("rcf") or len(set(groups)) < len(groups):
+            yield f'{key}.MERGE must be sets of r, c and f that do not overlap, as in ["rc", "f"].'
+        if bool(sharing.GROUP_BY) != (sharing.NUM_GROUPS > 0):
+            yield f"{key}.GROUP_BY and NUM_GROUPS must be set together."
+        if sharing.GROUP_BY and sharing.MERGE:
+            yield f"{key}.GROUP_BY and MERGE cannot both be set."
+        if cfg.MODEL[head][agnostic_key] and (sharing.ALPHA or sharing.GROUP_BY or sharing.MERGE):
+            yield f"MODEL.{head}.{agnostic_key} leaves nothing for {key} to share."
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """MosaicOS's two baselines that learn from scene-centric images and mosaics in the same step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import torch
@@ -9,8 +9,28 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 
 from longtail import ops
+from longtail.config import add_check, add_keys
+from longtail.config.limits import FRACTION, POSITIVE, violations
 from longtail.modeling import LOSS_HOOK_REGISTRY, ForwardPass, Losses, LossHook
-from longtail.modeling.losses.boxes import masked_mean
+from longtail.ops import masked_mean
+
+add_keys(
+    {
+        "MODEL.ADVERSARIAL": {"ENABLED": False, "WEIGHT": 0.1, "RAMP": 10.0, "CONV_DIM": 256},
+        "MODEL.SELF_TRAINING": {"ENABLED": False, "WEIGHT": 1.0, "DECAY": 0.9997},
+    }
+)
+
+
+@add_check
+def _check(cfg: CfgNode) -> Iterator[str]:
+    limits = {"ADVERSARIAL.CONV_DIM": POSITIVE, "SELF_TRAINING.DECAY": FRACTION}
+    yield from violations(cfg, limits, "MODEL")
+    share = cfg.INPUT.MOSAIC.SHARE
+    if cfg.MODEL.ADVERSARIAL.ENABLED and not 0 < share < 1:
+        yield "MODEL.ADVERSARIAL needs an INPUT.MOSAIC.SHARE between 0 and 1."
+    if cfg.MODEL.SELF_TRAINING.ENABLED and share != 0.5:
+        yield "MODEL.SELF_TRAINING needs an INPUT.MOSAIC.SHARE of 0.5; its WEIGHT sets the balance."
 
 
 @LOSS_HOOK_REGISTRY.register()

@@ -5,14 +5,14 @@ Boxes are x1, y1, x2, y2 in pixels. Off the CPU, the ops of a training step read
 the host, and no shape depends on a tensor's values.
 """
 
-from longtail.ops.boxes import clip_boxes, encode_boxes, take
+from longtail.ops.boxes import clip_boxes, encode_boxes, generalized_iou, take
 from longtail.ops.dispatch import chosen_kernels, use_kernels
 from longtail.ops.gradients import scale_gradient, upsample_twice
 from longtail.ops.mask_encoding import encode_masks
 from longtail.ops.mask_targets import Outlines, rasterize
 from longtail.ops.matching import match, sample
 from longtail.ops.nms import nms
-from longtail.ops.padding import in_use
+from longtail.ops.padding import in_use, masked_mean
 from longtail.ops.pyramid import Pooler, Pyramid, Regions, read_pyramid
 
 __all__ = [
@@ -24,7 +24,9 @@ __all__ = [
     "clip_boxes",
     "encode_boxes",
     "encode_masks",
+    "generalized_iou",
     "in_use",
+    "masked_mean",
     "match",
     "nms",
     "rasterize",

@@ -24,6 +24,15 @@ def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
     return overlap.div_((box_area(a) + box_area(b)).sub_(overlap)).nan_to_num_(0)
 
 
+def generalized_iou(first: Tensor, second: Tensor, eps: float = 1e-7) -> Tensor:
+    """GIoU [...] of pairs of boxes [..., 4], as detectron2's loss has it."""
+    inner = first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])
+    outer = first[..., 2:].maximum(second[..., 2:]) - first[..., :2].minimum(second[..., :2])
+    overlap, hull = inner[..., 0].relu() * inner[..., 1].relu(), outer[..., 0] * outer[..., 1]
+    union = box_area(first) + box_area(second) - overlap
+    return overlap / (union + eps) - (hull - union) / (hull + eps)
+
+
 def clip_boxes(boxes: Tensor, sizes: Tensor) -> Tensor:
     """Boxes [B, N, 4] cut to their images, whose heights and widths are `sizes` [B, 2]."""
     return boxes.clamp(min=0).minimum(sizes.flip(1).repeat(1, 2)[:, None])

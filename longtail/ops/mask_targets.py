@@ -17,8 +17,8 @@ class Outlines(NamedTuple):
 
     edges: Tensor  # [E, 5], as `outlines` describes them
     spans: Tensor  # [B, G, 2], where each object's edges start and end; empty if it has no mask
-    most_edges: int  # of any one object
-    most_polygons: int
+    max_edges: int  # of any one object
+    max_polygons: int
 
     @staticmethod
     def pack(images: Sequence[Sequence[np.ndarray]], slots: int) -> "Outlines":
@@ -32,8 +32,8 @@ class Outlines(NamedTuple):
         return Outlines(
             torch.from_numpy(edges),
             torch.from_numpy(np.stack([ends - lengths, ends], -1)),
-            most_edges=int(lengths.max()),
-            most_polygons=int(edges[:, 4].max()) + 1,
+            max_edges=int(lengths.max()),
+            max_polygons=int(edges[:, 4].max()) + 1,
         )
 
 
@@ -52,7 +52,7 @@ def rasterize(outlines: Outlines, spans: Tensor, boxes: Tensor, size: int) -> Te
         return kernels.rasterize(outlines, spans, boxes, size)
 
     scale = mask_scales(boxes, size)
-    device, most = boxes.device, max(outlines.most_edges, 1)
+    device, most = boxes.device, max(outlines.max_edges, 1)
     owned = torch.arange(most, device=device) < spans[:, 1:] - spans[:, :1]
     pairs = in_use(owned)
     region, owned = pairs // most, owned.flatten()[pairs]
@@ -71,8 +71,8 @@ def rasterize(outlines: Outlines, spans: Tensor, boxes: Tensor, size: int) -> Te
     y = y1 + ((2 * (x - x1) + 1) * dy + rounding) // (2 * dx).clamp(min=1)
     row = ((y + 2) // 5).clamp(0, size)
 
-    polygon = (region * outlines.most_polygons + edges[:, 4].long())[:, None]
-    shape = (len(boxes), outlines.most_polygons, size + 1, size)
+    polygon = (region * outlines.max_polygons + edges[:, 4].long())[:, None]
+    shape = (len(boxes), outlines.max_polygons, size + 1, size)
     crossings = torch.zeros(shape, dtype=torch.uint8, device=device)  # wrapping keeps the parity
     cell = (polygon * (size + 1) + row) * size + column
     crossings.view(-1).index_add_(0, cell.flatten(), crosses.flatten().byte())

@@ -48,11 +48,11 @@ class Drawn(NamedTuple):
     valid: Tensor  # [B, S]
 
 
-def sample(positive: Tensor, negative: Tensor, total: int, most_positive: int) -> Drawn:
-    """Draws up to `most_positive` of `positive` [B, N], and fills up to `total` from `negative`."""
+def sample(positive: Tensor, negative: Tensor, total: int, max_positive: int) -> Drawn:
+    """Draws up to `max_positive` of `positive` [B, N], and fills up to `total` from `negative`."""
     total = min(total, positive.shape[1])
     noise = torch.rand(positive.shape, device=positive.device) + 1
-    positive_key, positives = (noise * positive).topk(min(most_positive, total))
+    positive_key, positives = (noise * positive).topk(min(max_positive, total))
     negative_key, negatives = (noise * negative).topk(total)
     key, order = torch.cat([positive_key * 4, negative_key], 1).topk(total)
     return Drawn(torch.cat([positives, negatives], 1).gather(1, order), key > 3, key > 0)

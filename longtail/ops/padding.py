@@ -1,4 +1,4 @@
-"""Skipping padding where that is free."""
+"""Leaving padding out of a computation."""
 
 import torch
 from torch import Tensor
@@ -13,3 +13,8 @@ def in_use(mask: Tensor) -> Tensor:
     if mask.is_cpu:
         return mask.flatten().nonzero()[:, 0]
     return torch.arange(mask.numel(), device=mask.device)
+
+
+def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
+    """The mean of the valid values, or 0 if there are none."""
+    return (values * valid).sum() / valid.sum().clamp(min=1)

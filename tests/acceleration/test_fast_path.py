@@ -44,7 +44,7 @@ def test_replay_sees_each_new_batch_through_the_buffers_it_captured(monkeypatch)
     for number, shape in enumerate(shapes * 2):
         batch = batch_of(shape, (40, 40, 3), seed=number)
         # Only the Triton form can do without these two, which a graph would freeze.
-        batch = batch._replace(outlines=batch.outlines._replace(most_edges=14, most_polygons=2))
+        batch = batch._replace(outlines=batch.outlines._replace(max_edges=14, max_polygons=2))
         torch.testing.assert_close(replayed([batch] * 2, number), plain([batch] * 2, number))
     assert len(replayed.fast_path.replays) == 3  # landscape, portrait, portrait with 40 objects
     torch.testing.assert_close(model.state_dict(), plain.model.state_dict())

@@ -37,12 +37,12 @@ def test_match_equals_detectron2s_matcher(seed, counts, whole):
 
 
 @given(seeds, st.integers(1, 40), st.integers(1, 20), st.integers(0, 10))
-def test_sample_draws_as_many_as_detectron2(seed, length, total, most_positive):
+def test_sample_draws_as_many_as_detectron2(seed, length, total, max_positive):
     torch.manual_seed(seed)
     labels = torch.randint(-1, 2, (3, length))
-    index, positive, valid = ops.sample(labels == 1, labels == 0, total, most_positive)
+    index, positive, valid = ops.sample(labels == 1, labels == 0, total, max_positive)
     for row in range(3):
-        positives = min(int((labels[row] == 1).sum()), most_positive, total)
+        positives = min(int((labels[row] == 1).sum()), max_positive, total)
         negatives = min(int((labels[row] == 0).sum()), total - positives)
         drawn = index[row, valid[row]]
         assert labels[row, drawn].tolist() == [1] * positives + [0] * negatives

@@ -1,1 +1,5 @@
-"""ResNets, hierarchical timm models and plain ViTs, each under a feature pyramid."""
+"""Backbones, by name from detectron2's registry, to which importing this package adds two."""
+
+from longtail.modeling.backbones.build import build_backbone
+
+__all__ = ["build_backbone"]

@@ -1,6 +1,6 @@
 """What a classification method is.
 
-Shapes: R regions, C classes. The background's label is C.
+Shapes: R RoIs, C classes. The background's label is C.
 """
 
 from abc import ABC, abstractmethod
@@ -12,11 +12,15 @@ from detectron2.config import CfgNode
 from detectron2.utils.registry import Registry
 from torch import Tensor, nn
 
-from longtail.modeling.losses.boxes import masked_mean
+from longtail.config import add_check, add_keys
+from longtail.ops import masked_mean
 from longtail.registry import find
 from longtail.structures.classes import Classes
 
 CLASSIFICATION_LOSS_REGISTRY = Registry("CLASSIFICATION_LOSS")
+LOSS_KEYS = "MODEL.ROI_BOX_HEAD.CLS_LOSS"
+
+add_keys({f"{LOSS_KEYS}.NAME": "CrossEntropy"})
 
 
 class Labels(NamedTuple):
@@ -25,7 +29,7 @@ class Labels(NamedTuple):
     counted: Tensor  # [R], the valid ones that may enter a statistic: not the pseudo-labelled
 
     def mean(self, values: Tensor) -> Tensor:
-        """Of one value a region, over the valid regions."""
+        """Of one value an RoI, over the valid RoIs."""
         return masked_mean(values, self.valid)
 
     def one_hot(self, columns: int) -> Tensor:
@@ -72,6 +76,12 @@ def counts(values: Sequence[int]) -> Tensor:
 
 def build_classification_loss(node: CfgNode, classes: Classes) -> ClassificationLoss:
     """The method `node.NAME`, with the keys under its name in capitals as arguments."""
-    kind = find(CLASSIFICATION_LOSS_REGISTRY, node.NAME, "MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME")
+    kind = find(CLASSIFICATION_LOSS_REGISTRY, node.NAME, f"{LOSS_KEYS}.NAME")
     arguments = {key.lower(): value for key, value in node.get(node.NAME.upper(), {}).items()}
     return kind(classes, **arguments)
+
+
+@add_check
+def _check(cfg: CfgNode) -> list[str]:
+    find(CLASSIFICATION_LOSS_REGISTRY, cfg.MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME, f"{LOSS_KEYS}.NAME")
+    return []

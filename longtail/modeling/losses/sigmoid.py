@@ -1,18 +1,38 @@
 """The methods that give each class a sigmoid of its own."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
+from detectron2.config import CfgNode
 from torch import Tensor
 
+from longtail.config import add_check, add_keys
+from longtail.config.limits import NOT_NEGATIVE, POSITIVE, violations
 from longtail.modeling.losses.classification import (
     CLASSIFICATION_LOSS_REGISTRY,
+    LOSS_KEYS,
     ClassificationLoss,
     Labels,
     counts,
 )
 from longtail.structures.classes import Classes
+
+add_keys(
+    {
+        f"{LOSS_KEYS}.EQL.THRESHOLD": 0.0011,
+        f"{LOSS_KEYS}.EQLV2": {"GAMMA": 12.0, "MU": 0.8, "ALPHA": 4.0},
+        f"{LOSS_KEYS}.ECM.BACKGROUND_RATIO": 6.3313,
+        f"{LOSS_KEYS}.FEDERATED": {"NUM_CLASSES": 50, "POWER": 0.5},
+    }
+)
+
+
+@add_check
+def _check(cfg: CfgNode) -> Iterator[str]:
+    limits = {"ECM.BACKGROUND_RATIO": POSITIVE, "FEDERATED.NUM_CLASSES": NOT_NEGATIVE}
+    return violations(cfg, limits, LOSS_KEYS)
 
 
 @CLASSIFICATION_LOSS_REGISTRY.register()
@@ -43,7 +63,7 @@ def _image_shares(classes: Classes) -> Tensor:
 
 @CLASSIFICATION_LOSS_REGISTRY.register()
 class BALMS(Sigmoid):
-    """Ren et al., 2020, as they run it on LVIS: foreground regions add each class's prior odds."""
+    """Ren et al., 2020, as they run it on LVIS: foreground RoIs add each class's prior odds."""
 
     offsets: Tensor
 

@@ -1,20 +1,40 @@
 """The methods whose classes compete in a softmax."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from detectron2.config import CfgNode
 from torch import Tensor
 
-from longtail.modeling.losses.boxes import masked_mean
+from longtail.config import add_check, add_keys
+from longtail.config.limits import POSITIVE, RISING, violations
 from longtail.modeling.losses.classification import (
     CLASSIFICATION_LOSS_REGISTRY,
+    LOSS_KEYS,
     ClassificationLoss,
     Labels,
     counts,
 )
+from longtail.ops import masked_mean
 from longtail.structures.classes import Classes
+
+add_keys(
+    {
+        f"{LOSS_KEYS}.BALANCEDSOFTMAX.BACKGROUND_OFFSET": 0.0,
+        f"{LOSS_KEYS}.SEESAW": {"P": 0.8, "Q": 2.0, "EPS": 0.01},
+        f"{LOSS_KEYS}.BAGS": {"BIN_EDGES": (10, 100, 1000), "OTHERS_RATIO": 8.0},
+    }
+)
+
+
+@add_check
+def _check(cfg: CfgNode) -> Iterator[str]:
+    yield from violations(cfg, {"SEESAW.EPS": POSITIVE, "BAGS.BIN_EDGES": RISING}, LOSS_KEYS)
+    is_bags = cfg.MODEL.ROI_BOX_HEAD.CLS_LOSS.NAME == "BAGS"
+    if is_bags and set(cfg.DATASETS.TRAIN_GROUPS) != set("rcf"):
+        yield "DATASETS.TRAIN_GROUPS cannot be used with BAGS, which has groups of its own."
 
 
 @CLASSIFICATION_LOSS_REGISTRY.register()
@@ -115,7 +135,7 @@ class BAGS(ClassificationLoss):
         return loss
 
     def draw(self, members: Tensor, valid: Tensor) -> Tensor:
-        """[groups, R]: each group's members, and a few times as many other regions."""
+        """[groups, R]: each group's members, and a few times as many other RoIs."""
         others = valid & ~members
         rank = (
             (torch.rand(others.shape, device=others.device) - others.float()).argsort(1).argsort(1)

@@ -1,6 +1,6 @@
 """Cascade R-CNN with class-specific regression, so that sharing acts in every stage.
 
-A stage hands on the box of the region's own class if training has matched it to an object, and
+A stage hands on the box of the RoI's own class if training has matched it to an object, and
 otherwise the box of its best-scoring class.
 """
 
@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import build_box_head
 from detectron2.modeling.box_regression import Box2BoxTransform
 from torch import Tensor, nn
 
 from longtail import ops
 from longtail.modeling.rcnn.predictor import BoxPredictor, BoxTargets
-from longtail.modeling.rcnn.roi_heads import BatchedROIHeads
+from longtail.modeling.rcnn.roi_heads import BatchedROIHeads, build_box_head
 from longtail.structures.batch import Batch
 from longtail.structures.classes import Classes
 
@@ -30,7 +29,7 @@ class BatchedCascadeHeads(BatchedROIHeads):
         self.stage_ious = stage_ious
 
     @classmethod
-    def _box_layers(cls, cfg: CfgNode, pooled: ShapeSpec, classes: Classes) -> dict[str, Any]:
+    def box_layers(cls, cfg: CfgNode, pooled: ShapeSpec, classes: Classes) -> dict[str, Any]:
         cascade = cfg.MODEL.ROI_BOX_CASCADE_HEAD
         heads = [build_box_head(cfg, pooled) for _ in cascade.IOUS]
         predictors = [

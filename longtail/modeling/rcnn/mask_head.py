@@ -1,4 +1,4 @@
-"""The mask head, which predicts one class's mask for each region, and not every class's."""
+"""The mask head, which predicts one class's mask for each RoI, and not every class's."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,9 +10,12 @@ from detectron2.layers import Conv2d, get_norm
 from fvcore.nn.weight_init import c2_msra_fill
 from torch import Tensor, nn
 
-from longtail.modeling.losses.boxes import masked_mean
+from longtail.config import add_keys
 from longtail.modeling.sharing import SharedLinear, Sharing
+from longtail.ops import masked_mean
 from longtail.structures.classes import Classes
+
+add_keys({"MODEL.ROI_MASK_HEAD.COSINE_SCALE": 0.0})
 
 
 class MaskHead(nn.Module):

@@ -1,19 +1,24 @@
 """Faster, Mask and Cascade R-CNN on padded batches."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, detector_postprocess
 from detectron2.structures import Instances
 from torch import Tensor
 
 from longtail import ops
-from longtail.modeling.backbones.fpn import build_backbone
+from longtail.config import add_keys
+from longtail.errors import UserError
+from longtail.modeling.backbones import build_backbone
 from longtail.modeling.interface import DetectionModel, Losses
+from longtail.modeling.layout import to_channels_last
 from longtail.modeling.losses.hooks import LOSS_HOOK_REGISTRY, ForwardPass, LossHook
-from longtail.modeling.rcnn.cascade import BatchedCascadeHeads
+from longtail.modeling.rcnn.checks import LOSSES
+from longtail.modeling.rcnn.components import roi_heads_class, rpn_class
 from longtail.modeling.rcnn.predictor import classes_or_count
 from longtail.modeling.rcnn.roi_heads import BatchedROIHeads
 from longtail.modeling.rcnn.rpn import BatchedRPN
@@ -21,6 +26,8 @@ from longtail.structures.batch import Batch, collate
 from longtail.structures.classes import Classes
 from longtail.structures.detections import Detections
 from longtail.structures.records import sample_from_record
+
+add_keys({"MODEL.LOSSES": LOSSES, "TEST.ORACLE_CLASSES": False})
 
 # What is in the names of the parameters that each loss trains, besides the backbone's.
 _TRAINED_BY = {
@@ -73,22 +80,20 @@ class LongTailRCNN(DetectionModel):
         self.finest = backbone.output_shape()[levels[0]].stride.bit_length() - 1
         self.loss_weights, self.oracle = loss_weights, oracle
         # What no loss trains is frozen, or weight decay would wear it away.
-        trained = ["backbone.", *(f"{hook.attribute}." for hook in loss_hooks)]
-        trained += [part for name in loss_weights for part in _TRAINED_BY[name]]
         for name, parameter in self.named_parameters():
-            if not all(
-                any(part in name for part in parts) for parts in (trained, trainable or [""])
-            ):
+            trainers = {
+                loss for loss, parts in _TRAINED_BY.items() if any(p in name for p in parts)
+            }
+            if trainers and trainers.isdisjoint(loss_weights):
                 parameter.requires_grad_(False)
+        self.train_only(trainable)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, classes: Classes | None = None) -> dict[str, Any]:
         model, rpn, classes = cfg.MODEL, cfg.MODEL.RPN, classes_or_count(cfg, classes)
         backbone = build_backbone(cfg)
         shapes = backbone.output_shape()
-        heads = (
-            BatchedCascadeHeads if model.ROI_HEADS.NAME == "CascadeROIHeads" else BatchedROIHeads
-        )
+        _check_levels(shapes, rpn.IN_FEATURES)
         weights = {
             "rpn_cls": rpn.LOSS_WEIGHT,
             "rpn_loc": rpn.LOSS_WEIGHT * rpn.BBOX_REG_LOSS_WEIGHT,
@@ -97,8 +102,8 @@ class LongTailRCNN(DetectionModel):
         arguments = {
             "backbone": backbone,
             "levels": rpn.IN_FEATURES,
-            "proposal_generator": BatchedRPN(cfg, shapes, len(classes)),
-            "roi_heads": heads(cfg, shapes, classes),
+            "proposal_generator": rpn_class(cfg)(cfg, shapes, classes),
+            "roi_heads": roi_heads_class(cfg)(cfg, shapes, classes),
             "pixel_mean": model.PIXEL_MEAN,
             "pixel_std": model.PIXEL_STD,
             "loss_weights": {name: weights.get(name, 1.0) for name in active},
@@ -111,7 +116,15 @@ class LongTailRCNN(DetectionModel):
 
     @property
     def size_divisibility(self) -> int:
-        return self.backbone.size_divisibility
+        return self.backbone.size_divisibility or 1
+
+    def place(self, device: torch.device) -> Self:
+        to_channels_last(self)
+        return self.to(device)
+
+    def take_metrics(self) -> dict[str, float]:
+        rpn, box_head = self.proposal_generator, self.roi_heads.last_predictor
+        return rpn.box_loss.take_means("rpn_loc") | box_head.box_loss.take_means("box_reg")
 
     def forward(
         self, inputs: Batch | list[dict[str, Any]]
@@ -152,7 +165,7 @@ class LongTailRCNN(DetectionModel):
         maps, pyramid = self.features(batch.images, batch.sizes)
         anchors = rpn.anchors(maps)
         anchor_samples = rpn.sample(pyramid, anchors, batch).of_images(batch.localizes)
-        targets, matched = heads.sample(rpn.propose(maps, anchors, batch.sizes), batch)
+        targets, matched = heads.sample(rpn.propose(maps, anchors, batch), batch)
 
         boxes = heads.box_pooler.regions(targets.boxes, targets.valid)
         masks = heads.mask_targets(targets, matched, batch) if "mask" in self.loss_weights else None
@@ -171,6 +184,9 @@ class LongTailRCNN(DetectionModel):
             for key, loss in every.items()
             if key.startswith(f"loss_{name}")  # a cascade has one for each stage
         }
+        # Heads from outside may have losses of their own.
+        usual = tuple(f"loss_{name}" for name in LOSSES)
+        losses |= {key: loss for key, loss in every.items() if not key.startswith(usual)}
         for hook in self.loss_hooks:
             losses = hook.adjust(losses, ForwardPass(batch, maps, self.finest, self.progress))
         return losses
@@ -185,7 +201,7 @@ class LongTailRCNN(DetectionModel):
         """
         rpn, heads = self.proposal_generator, self.roi_heads
         maps, pyramid = self.features(batch.images, batch.sizes)
-        proposals = rpn.propose(maps, rpn.anchors(maps), batch.sizes)
+        proposals = rpn.propose(maps, rpn.anchors(maps), batch)
         x, boxes, scores = heads.score(pyramid, proposals, batch.sizes)
         if self.oracle:
             scores = heads.oracle_scores(proposals, batch)
@@ -193,3 +209,17 @@ class LongTailRCNN(DetectionModel):
         found = heads.last_predictor.detect(x, boxes, scores, batch.sizes, floors)
         found = found._replace(valid=found.valid & (found.scores >= min_score))
         return heads.with_masks(pyramid, found) if masks else found
+
+
+def _check_levels(shapes: Mapping[str, ShapeSpec], names: Sequence[str]) -> None:
+    """The levels are pooled as one tensor."""
+    if unknown := [name for name in names if name not in shapes]:
+        raise UserError(f"MODEL.RPN.IN_FEATURES has {unknown}, and the backbone {list(shapes)}.")
+    first = shapes[names[0]]
+    finest = first.stride.bit_length() - 1
+    for level, name in enumerate(names, finest):
+        if (shapes[name].stride, shapes[name].channels) != (2**level, first.channels):
+            raise UserError(
+                "MODEL.RPN.IN_FEATURES must have equal numbers of channels, and strides that are "
+                f"consecutive powers of two. {name} does not."
+            )

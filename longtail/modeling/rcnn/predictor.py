@@ -1,6 +1,6 @@
 """The box head's last layers: class scores, and boxes from shared regressors.
 
-Shapes: B images, N regions an image, D features a region, C classes.
+Shapes: B images, N RoIs an image, D features an RoI, C classes.
 """
 
 from collections.abc import Sequence
@@ -17,19 +17,23 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from longtail import ops
+from longtail.config import add_keys
 from longtail.errors import UserError
+from longtail.modeling.classifiers import build_classifier
 from longtail.modeling.losses import ClassificationLoss, Labels, build_classification_loss
 from longtail.modeling.losses.boxes import BoxLoss
 from longtail.modeling.losses.classification import counts
 from longtail.modeling.rcnn.selection import Selection
-from longtail.modeling.sharing import SharedLinear, Sharing, unit
+from longtail.modeling.sharing import SharedLinear, Sharing
 from longtail.structures.classes import Category, Classes
 from longtail.structures.detections import Detections
 
+add_keys({"TEST.NORCAL_GAMMA": 0.0})
+
 
 class BoxTargets(NamedTuple):
-    boxes: Tensor  # [B, N, 4], the regions
-    objects: Tensor  # [B, M, 4], the objects of the first M regions; the rest are background
+    boxes: Tensor  # [B, N, 4], the RoIs
+    objects: Tensor  # [B, M, 4], the objects of the first M RoIs; the rest are background
     labels: Tensor  # [B, N]; C stands for background
     valid: Tensor  # [B, N]
     is_pseudo: Tensor  # [B], as in `Batch`
@@ -43,21 +47,6 @@ def classes_or_count(cfg: CfgNode, classes: Classes | None) -> Classes:
     if not cfg.MODEL.ROI_HEADS.NUM_CLASSES:
         raise UserError("Set MODEL.ROI_HEADS.NUM_CLASSES, or pass the training data's `classes`.")
     return Classes.uncounted([Category(n, str(n)) for n in range(cfg.MODEL.ROI_HEADS.NUM_CLASSES)])
-
-
-class Classifier(nn.Linear):
-    """A linear layer, or with a `cosine_scale` one that compares directions only."""
-
-    def __init__(self, in_features: int, logits: int, bias: float, cosine_scale: float) -> None:
-        super().__init__(in_features, logits)
-        nn.init.normal_(self.weight, std=0.01)
-        nn.init.constant_(self.bias, bias)
-        self.cosine_scale = cosine_scale
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.cosine_scale:
-            return F.linear(unit(x) * self.cosine_scale, unit(self.weight), self.bias)
-        return super().forward(x)
 
 
 class BoxPredictor(nn.Module):
@@ -74,21 +63,21 @@ class BoxPredictor(nn.Module):
         classes: Classes,
         sharing: Sharing,
         classification: ClassificationLoss,
+        classifier: nn.Module,
         transform: Box2BoxTransform,
         selection: Selection,
         smooth_l1_beta: float = 0.0,
         box_loss_weight: float = 1.0,
-        cosine_scale: float = 0.0,
+        box_loss_type: str = "smooth_l1",
         norcal_gamma: float = 0.0,
         trained_groups: str = "rcf",
     ) -> None:
         """Classes outside `trained_groups` take no part in the classification loss."""
         super().__init__()
         self.num_classes, self.classification = len(classes), classification
-        logits = len(classes) + classification.extra_logits
-        self.cls_score = Classifier(in_features, logits, classification.initial_bias, cosine_scale)
+        self.cls_score = classifier
         self.bbox_pred = SharedLinear((in_features,), 4, classes, sharing)
-        self.box_loss = BoxLoss(transform, smooth_l1_beta, len(classes))
+        self.box_loss = BoxLoss(transform, box_loss_type, smooth_l1_beta, classes)
         self.transform, self.selection, self.box_loss_weight = transform, selection, box_loss_weight
 
         calibration = (counts(classes.image_counts) ** -norcal_gamma).float()
@@ -101,28 +90,28 @@ class BoxPredictor(nn.Module):
     def from_config(
         cls, cfg: CfgNode, input_shape: ShapeSpec, classes: Classes | None = None
     ) -> dict[str, Any]:
-        head, heads, classes = (
-            cfg.MODEL.ROI_BOX_HEAD,
-            cfg.MODEL.ROI_HEADS,
-            classes_or_count(cfg, classes),
-        )
+        head, heads = cfg.MODEL.ROI_BOX_HEAD, cfg.MODEL.ROI_HEADS
+        classes = classes_or_count(cfg, classes)
         if cfg.TEST.NORCAL_GAMMA and not classes.num_images:
             raise UserError(
                 "TEST.NORCAL_GAMMA needs the training data's counts: set DATASETS.TRAIN."
             )
-        area = (input_shape.height or 1) * (input_shape.width or 1)
+        in_features = input_shape.channels * (input_shape.height or 1) * (input_shape.width or 1)
+        loss = build_classification_loss(head.CLS_LOSS, classes)
+        num_logits = len(classes) + loss.extra_logits
         return {
-            "in_features": input_shape.channels * area,
+            "in_features": in_features,
             "classes": classes,
             "sharing": Sharing.from_config(head.SHARING, head.CLS_AGNOSTIC_BBOX_REG),
-            "classification": build_classification_loss(head.CLS_LOSS, classes),
+            "classification": loss,
+            "classifier": build_classifier(cfg, in_features, num_logits, loss.initial_bias),
             "transform": Box2BoxTransform(head.BBOX_REG_WEIGHTS),
             "selection": Selection(
                 heads.SCORE_THRESH_TEST, heads.NMS_THRESH_TEST, cfg.TEST.DETECTIONS_PER_IMAGE
             ),
             "smooth_l1_beta": head.SMOOTH_L1_BETA,
             "box_loss_weight": head.BBOX_REG_LOSS_WEIGHT,
-            "cosine_scale": head.COSINE_SCALE,
+            "box_loss_type": head.BBOX_REG_LOSS_TYPE,
             "norcal_gamma": cfg.TEST.NORCAL_GAMMA,
             "trained_groups": cfg.DATASETS.TRAIN_GROUPS,
         }
@@ -170,7 +159,7 @@ class BoxPredictor(nn.Module):
         x, boxes, classes = (part[:, : objects.shape[1]] for part in (x, boxes, classes))
         positive = (classes < self.num_classes) & localizes[:, None]
         deltas = self.deltas(x, classes * positive)
-        # Dividing by all regions gives each object the same weight, however many there are.
+        # Dividing by all RoIs gives each object the same weight, however many there are.
         count = valid.sum().clamp(min=1)
         location = self.box_loss(deltas, boxes, objects, classes, positive) / count
         return {"loss_cls": classification, "loss_box_reg": location * self.box_loss_weight}

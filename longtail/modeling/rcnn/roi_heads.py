@@ -1,6 +1,6 @@
-"""The second stage: sampling regions, and the box and mask heads over a whole batch at once.
+"""The second stage: sampling RoIs, and the box and mask heads over a whole batch at once.
 
-Shapes: B images, N regions an image, of which the first M can be positive, and R in use in all.
+Shapes: B images, N RoIs an image, of which the first M can be positive, and R in use in all.
 """
 
 from typing import Any, NamedTuple
@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import build_box_head
+from detectron2.modeling import ROI_BOX_HEAD_REGISTRY
+from detectron2.modeling.roi_heads.box_head import FastRCNNConvFCHead
 from torch import Tensor, nn
 
 from longtail import ops
+from longtail.modeling.layout import keep_contiguous
 from longtail.modeling.rcnn.mask_head import MaskHead
 from longtail.modeling.rcnn.predictor import BoxPredictor, BoxTargets
 from longtail.modeling.rcnn.rpn import Proposals
@@ -29,11 +31,16 @@ class MaskTargets(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """Regions as the last box predictor takes them."""
+    """RoIs as the last box predictor takes them."""
 
     features: Tensor  # [B, N, D]
     boxes: Tensor  # [B, N, 4]
     scores: Tensor  # [B, N, C]
+
+
+def build_box_head(cfg: CfgNode, pooled: ShapeSpec) -> Any:
+    head = ROI_BOX_HEAD_REGISTRY.get(cfg.MODEL.ROI_BOX_HEAD.NAME)(cfg, pooled)
+    return head if type(head) is FastRCNNConvFCHead else keep_contiguous(head)
 
 
 class BatchedROIHeads(nn.Module):
@@ -53,14 +60,14 @@ class BatchedROIHeads(nn.Module):
         iou_threshold: float,
         samples_per_image: int,
         positive_fraction: float,
-        append_objects: bool,
+        append_ground_truth: bool,
     ) -> None:
         super().__init__()
         self.box_pooler, self.box_head, self.box_predictor = box_pooler, box_head, box_predictor
         self.mask_pooler, self.mask_head = mask_pooler, mask_head
-        self.iou_threshold, self.append_objects = iou_threshold, append_objects
+        self.iou_threshold, self.append_ground_truth = iou_threshold, append_ground_truth
         self.num_classes, self.samples_per_image = num_classes, samples_per_image
-        self.most_positive = int(samples_per_image * positive_fraction)
+        self.max_positive = int(samples_per_image * positive_fraction)
 
     @classmethod
     def from_config(
@@ -75,7 +82,7 @@ class BatchedROIHeads(nn.Module):
         )
         channels, side = levels[0].channels, box_pooler.size
         pooled = ShapeSpec(channels=channels, height=side, width=side)
-        return cls._box_layers(cfg, pooled, classes) | {
+        return cls.box_layers(cfg, pooled, classes) | {
             "num_classes": len(classes),
             "box_pooler": box_pooler,
             "mask_pooler": mask_pooler,
@@ -83,11 +90,11 @@ class BatchedROIHeads(nn.Module):
             "iou_threshold": heads.IOU_THRESHOLDS[0],
             "samples_per_image": heads.BATCH_SIZE_PER_IMAGE,
             "positive_fraction": heads.POSITIVE_FRACTION,
-            "append_objects": heads.PROPOSAL_APPEND_GT,
+            "append_ground_truth": heads.PROPOSAL_APPEND_GT,
         }
 
     @classmethod
-    def _box_layers(cls, cfg: CfgNode, pooled: ShapeSpec, classes: Classes) -> dict[str, Any]:
+    def box_layers(cls, cfg: CfgNode, pooled: ShapeSpec, classes: Classes) -> dict[str, Any]:
         head = build_box_head(cfg, pooled)
         return {"box_head": head, "box_predictor": BoxPredictor(cfg, head.output_shape, classes)}
 
@@ -101,27 +108,27 @@ class BatchedROIHeads(nn.Module):
 
     @torch.no_grad()
     def sample(self, proposals: Proposals, batch: Batch) -> tuple[BoxTargets, Tensor]:
-        """The regions to train on, positives first, and the objects [B, M] of the first M."""
+        """The RoIs to train on, positives first, and the objects [B, M] of the first M."""
         boxes, real = proposals.boxes, proposals.valid
-        if self.append_objects:
+        if self.append_ground_truth:
             slots = torch.arange(batch.boxes.shape[1], device=boxes.device)
             boxes = torch.cat([boxes, batch.boxes], 1)
             real = torch.cat([real, slots < batch.counts[:, None]], 1)
         iou, matched, _ = ops.match(boxes, batch.boxes, batch.counts)
         hit = iou >= self.iou_threshold
         index, positive, valid = ops.sample(
-            real & hit, real & ~hit, self.samples_per_image, self.most_positive
+            real & hit, real & ~hit, self.samples_per_image, self.max_positive
         )
         matched = matched.gather(1, index)
         labels = torch.where(positive, batch.classes.gather(1, matched), self.num_classes)
-        matched = matched[:, : self.most_positive]
+        matched = matched[:, : self.max_positive]
         objects = ops.take(batch.boxes, matched)
         rois = ops.take(boxes, index)
         return BoxTargets(rois, objects, labels, valid, batch.is_pseudo, batch.localizes), matched
 
     @torch.no_grad()
     def mask_targets(self, targets: BoxTargets, matched: Tensor, batch: Batch) -> MaskTargets:
-        """For the positive regions whose object has a mask."""
+        """For the positive RoIs whose object has a mask."""
         boxes, labels = (part[:, : matched.shape[1]] for part in (targets.boxes, targets.labels))
         spans = ops.take(batch.outlines.spans, matched)
         valid = (labels < self.num_classes) & (spans[..., 1] > spans[..., 0])
@@ -145,7 +152,7 @@ class BatchedROIHeads(nn.Module):
         )
 
     def score(self, pyramid: ops.Pyramid, proposals: Proposals, sizes: Tensor) -> Scored:
-        """The last box stage's regions, with the mean of all stages' scores."""
+        """The last box stage's RoIs, with the mean of all stages' scores."""
         boxes, scores = proposals.boxes, []
         for head, predictor in self.box_stages:
             regions = self.box_pooler.regions(boxes, proposals.valid)

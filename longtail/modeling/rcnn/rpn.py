@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from longtail import ops
 from longtail.modeling.losses.boxes import BoxLoss
 from longtail.structures.batch import Batch
+from longtail.structures.classes import Classes
 
 
 class Proposals(NamedTuple):
@@ -74,7 +75,7 @@ class BatchedRPN(nn.Module):
 
     @classmethod
     def from_config(
-        cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec], num_classes: int
+        cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec], classes: Classes
     ) -> dict[str, Any]:
         rpn = cfg.MODEL.RPN
         levels = [input_shape[name] for name in rpn.IN_FEATURES]
@@ -90,7 +91,7 @@ class BatchedRPN(nn.Module):
             "post_nms_topk": {True: rpn.POST_NMS_TOPK_TRAIN, False: rpn.POST_NMS_TOPK_TEST},
             "nms_threshold": rpn.NMS_THRESH,
             "min_size": cfg.MODEL.PROPOSAL_GENERATOR.MIN_SIZE,
-            "box_loss": BoxLoss(transform, rpn.SMOOTH_L1_BETA, num_classes),
+            "box_loss": BoxLoss(transform, rpn.BBOX_REG_LOSS_TYPE, rpn.SMOOTH_L1_BETA, classes),
         }
 
     def anchors(self, maps: list[Tensor]) -> Tensor:
@@ -124,15 +125,15 @@ class BatchedRPN(nn.Module):
         return out[..., :count].flatten(1), out[..., count : 5 * count].reshape(out.shape[0], -1, 4)
 
     @torch.no_grad()
-    def propose(self, maps: list[Tensor], anchors: Tensor, sizes: Tensor) -> Proposals:
+    def propose(self, maps: list[Tensor], anchors: Tensor, batch: Batch) -> Proposals:
         """Each level's best anchors, moved, suppressed within the level, and then ranked."""
         logits, deltas = self.dense(maps)
         lengths = [self.anchors_per_pixel * level.shape[2] * level.shape[3] for level in maps]
-        most = min(self.pre_nms_topk[self.training], max(lengths))
+        topk = min(self.pre_nms_topk[self.training], max(lengths))
         level_scores, level_index, start = [], [], 0
         for level in logits.split(lengths, 1):
-            best, where = level.topk(min(most, level.shape[1]))
-            padding = (0, most - best.shape[1])
+            best, where = level.topk(min(topk, level.shape[1]))
+            padding = (0, topk - best.shape[1])
             level_scores.append(F.pad(best.float(), padding, value=-torch.inf))
             level_index.append(F.pad(where + start, padding))
             start += level.shape[1]
@@ -141,16 +142,23 @@ class BatchedRPN(nn.Module):
         moves = ops.take(deltas, index).flatten(0, 1)
         boxes = self.transform.apply_deltas(moves, anchors[index.flatten()]).view(len(index), -1, 4)
         valid = scores.isfinite() & boxes.isfinite().all(-1)
-        boxes = ops.clip_boxes(boxes, sizes)
+        boxes = ops.clip_boxes(boxes, batch.sizes)
         valid &= (boxes[..., 2:] - boxes[..., :2] > self.min_size).all(-1)
 
-        by_level = valid.view(-1, most)
-        labels = torch.zeros_like(by_level, dtype=torch.long)
-        keep = ops.nms(boxes.view(-1, most, 4), by_level, labels, self.nms_threshold)
-        scores = torch.where(keep.view_as(scores), scores, -torch.inf)
+        keep = self.suppress(boxes.unflatten(1, (-1, topk)), valid.unflatten(1, (-1, topk)), batch)
+        scores = torch.where(keep.flatten(1), scores, -torch.inf)
         scores, order = scores.topk(min(self.post_nms_topk[self.training], scores.shape[1]))
         valid = scores.isfinite()
         return Proposals(torch.where(valid[..., None], ops.take(boxes, order), 0), scores, valid)
+
+    def suppress(self, boxes: Tensor, valid: Tensor, batch: Batch) -> Tensor:
+        """Which of each level's `boxes` [B, levels, N, 4], best first, become proposals."""
+        return self.nms(boxes, valid, self.nms_threshold)
+
+    @staticmethod
+    def nms(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
+        labels = torch.zeros_like(valid, dtype=torch.long).flatten(0, 1)
+        return ops.nms(boxes.flatten(0, 1), valid.flatten(0, 1), labels, threshold).view_as(valid)
 
     @torch.no_grad()
     def sample(self, pyramid: ops.Pyramid, anchors: Tensor, batch: Batch) -> AnchorSamples:

@@ -1,9 +1,9 @@
-"""From every region's score for every class to detections.
+"""From every RoI's score for every class to detections.
 
 A candidate's fate under NMS depends only on better ones. So boxes are decoded and suppressed only
 as far down the scores as can matter, with the same result as if all had been.
 
-Shapes: B images, N regions an image, C classes, K detections an image.
+Shapes: B images, N RoIs an image, C classes, K detections an image.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ _CANDIDATES_AT_ONCE = 1024
 _UNCAPPED_AT_ONCE = 2**16
 
 Decoder = Callable[[Tensor, Tensor], Tensor]
-"""The boxes [rows, n, 4] of some regions [rows, n], for their classes [rows, n] or [rows, 1]."""
+"""The boxes [rows, n, 4] of some RoIs [rows, n], for their classes [rows, n] or [rows, 1]."""
 
 
 class Selection(NamedTuple):
