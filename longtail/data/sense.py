@@ -24,6 +24,9 @@ _MAX_DISAGREEING_SHARE = 0.15  # LVIS has 1.3%
 _MASKS_COMPARED = 500
 
 _CORNERS = "They look like x1, y1, x2, y2, and were read as x, y, width, height"
+_CENTRES = "They look like centre x, centre y, width, height, and were read as starting at a corner"
+_SWAPPED = "They would fit if x and y, or the images' width and height, were swapped"
+_CORNERS_FOR_CENTRES = "They look as if they start at a corner, where YOLO has the centre"
 
 
 def checked_for_sense(store: Store, sizes: np.ndarray, source: str) -> Store:
@@ -68,14 +71,14 @@ def _problems(
     inside[overshoots] = _clipped(boxes[overshoots], limits[overshoots])[:, 2:].prod(1)
     inside[overshoots] /= areas[overshoots]
     outside, far = inside == 0, inside < 1 - _FAR_OUTSIDE
-    cause = _other_convention(boxes, limits) if far.any() else None
-    max_share = _MAX_EXPLAINED_FAR_SHARE if cause else _MAX_FAR_SHARE
+    convention = _other_convention(boxes, limits) if far.any() else None
+    max_share = _MAX_EXPLAINED_FAR_SHARE if convention else _MAX_FAR_SHARE
     is_common = far.sum() >= _MIN_FAR_BOXES and far.mean() > max_share
     advice = "Were the images resized or cropped after they were labelled? Correct the boxes"
     if is_common and not outside[far].all():
-        yield counted(far, f"reach far outside their images. {cause or advice}")
+        yield counted(far, f"reach far outside their images. {convention or advice}")
     if outside.any():
-        likely = cause if cause and is_common else advice
+        likely = convention if convention and is_common else advice
         yield counted(outside, f"lie wholly outside their images. {likely}")
 
     if ((width > x) & (height > y)).all():
@@ -95,20 +98,15 @@ def _problems(
 def _other_convention(boxes: np.ndarray, limits: np.ndarray) -> str | None:
     """The convention, if any, by which nearly all the boxes would lie inside their images."""
     first, second = boxes[:, :2], boxes[:, 2:]
-    corners = {
-        _CORNERS: (first, second, limits),
-        "They look like centre x, centre y, width, height, and were read as starting at a corner": (
-            first - second / 2,
-            first + second / 2,
-            limits,
-        ),
-        "They would fit if x and y, or the images' width and height, were swapped": (
-            first,
-            first + second,
-            limits[:, ::-1],
-        ),
-    }
-    for cause, (low, high, own_limits) in corners.items():
+    centres = first + second / 2  # what a YOLO file's first two numbers were taken for
+    readings = [
+        (_CORNERS, first, second, limits),
+        (_CENTRES, first - second / 2, centres, limits),
+        (_SWAPPED, first, first + second, limits[:, ::-1]),
+        (_CORNERS_FOR_CENTRES, centres, second, limits),
+        (_CORNERS_FOR_CENTRES, centres, centres + second, limits),
+    ]
+    for cause, low, high, own_limits in readings:
         if (_fit(low, high, own_limits, 2) & (low < high).all(1)).mean() >= 0.98:
             return cause
     return None

@@ -119,6 +119,7 @@ def test_any_box_ends_inside_its_image_or_is_refused(tmp_path_factory, box):
         (lambda x, y, w, h: [x / 4, y / 3, w / 4, h / 3], "percentages"),
         (lambda x, y, w, h: [x, y, x + w, y + h], "x1, y1, x2, y2"),
         (lambda x, y, w, h: [x + w / 2, y + h / 2, w, h], "centre"),
+        (lambda x, y, w, h: [x - w / 2, y - h / 2, w, h], "YOLO has the centre"),
         (lambda x, y, w, h: [y, x, h, w], "swapped"),
         (lambda x, y, w, h: [x + 500, y, w, h], "wholly outside"),
         (lambda x, y, w, h: [2 * x, 2 * y, 2 * w, 2 * h], "resized"),

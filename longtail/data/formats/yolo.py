@@ -100,7 +100,9 @@ class _Part:
                         used.add(self._add(fields, size, records))
                 except ValueError as error:
                     raise UserError(f"{label_of[image]}, line {number}: {error}.") from error
-        records.repairs["splits that are listed and not there, left out"] = self.absent_splits
+        records.repairs["val splits that are listed and do not exist, left out"] = (
+            self.absent_splits
+        )
         if self.description:
             return records.file(self.description.names)
         records.repairs["classes named by number, with no data.yaml or classes.txt"] = len(used)
