@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -61,6 +61,11 @@ def logging_to(file: Path | None = None, outputs: Outputs | None = None) -> Iter
         logger.removeHandler(handler)
         logger.propagate = not logger.handlers
         handler.close()
+
+
+def logging_to_terminal() -> AbstractContextManager[None]:
+    """To standard error, unless the log already goes somewhere."""
+    return nullcontext() if logger.handlers else logging_to()
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], labels: int = 1) -> str:

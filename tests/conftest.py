@@ -53,7 +53,7 @@ def lvis100():
 @pytest.fixture
 def no_report(monkeypatch):
     """Saves the second that each run would spend drawing."""
-    monkeypatch.setattr("longtail.report.write_report", lambda *_: None)
+    monkeypatch.setattr("longtail.training.write_report", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -3,9 +3,9 @@
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
-from longtail.console import logger, logging_to, printable
+from longtail.console import logging_to_terminal, printable
 from longtail.errors import UserError
 
 
@@ -13,9 +13,7 @@ from longtail.errors import UserError
 def reporting() -> Iterator[None]:
     """Logs to standard error. What the user can mend ends in one message, with no traceback."""
     warnings.filterwarnings("ignore", "torch.meshgrid")  # from the stock model of an export
-    with ExitStack() as stack:
-        if not logger.handlers:
-            stack.enter_context(logging_to())
+    with logging_to_terminal():
         try:
             yield
         except UserError as error:

@@ -3,20 +3,12 @@
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from longtail.cli.reporting import reporting
-from longtail.console import logger
 from longtail.errors import UserError
-
-if TYPE_CHECKING:
-    from detectron2.config import CfgNode
-
-    from longtail.engine.own_data import OwnData
-
-_DATASET_SUFFIXES = (".json", ".txt", ".xml", ".yaml", ".yml", ".zip")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,12 +32,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from longtail.acceleration.device import uses_gpus
-    from longtail.config import flatten, validate
     from longtail.engine.launch import Cluster, launch
-    from longtail.engine.own_data import OwnData
+    from longtail.training import Job, is_dataset
 
     source, overrides = args.config_file, list[Any](args.opts)
-    names_dataset = len(overrides) % 2 == 1 and _is_dataset(overrides[0])
+    names_dataset = len(overrides) % 2 == 1 and is_dataset(overrides[0])
     if names_dataset or (len(overrides) % 2 and not source):
         source = overrides.pop(0)
     if not source:
@@ -55,97 +46,26 @@ def run(args: Namespace) -> None:
         )
     if args.object_centric:
         overrides = ["DATASETS.OBJECT_CENTRIC", args.object_centric, *overrides]
-    own_data = None
     if names_dataset:
-        own_data = OwnData.configure(source, args.config_file, overrides, args.resume)
-        if args.eval_only and not own_data.is_resumed:
-            raise UserError(
-                "--eval-only needs a trained run. To evaluate one on this dataset: longtail train "
-                f"RUN --resume --eval-only DATASETS.TEST {shlex.quote(source)}"
-            )
-    cfg = own_data.cfg if own_data else _load(source, overrides, args.resume)
-    validate(cfg)
-    for key in overrides[::2]:
-        if stages := [stage for stage, own in cfg.STAGES.items() if key in flatten(own)]:
-            logger.warning(
-                f"{key} does not reach the stages that set their own: {', '.join(stages)}. "
-                f"STAGES.{stages[0]}.{key} does."
-            )
+        job = Job.for_dataset(source, args.config_file, overrides, args.resume)
+    else:
+        job = Job.for_config(source, overrides, args.resume)
+    if args.eval_only and job.own_data and not job.own_data.is_resumed:
+        raise UserError(
+            "--eval-only needs a trained run. To evaluate one on this dataset: longtail train "
+            f"RUN --resume --eval-only DATASETS.TEST {shlex.quote(source)}"
+        )
+    job.check(overrides)
     cluster = Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
-    launch(partial(_job, cfg, own_data, args.eval_only, args.resume), cluster, uses_gpus(cfg))
+    work = job.evaluate if args.eval_only else job.train
+    launch(partial(_in_each_process, work), cluster, uses_gpus(job.cfg))
 
 
-def _is_dataset(name: str) -> bool:
-    """A recipe or a run comes before a dataset of the same name."""
-    from longtail.config.loading import recipes
-    from longtail.data.formats import is_dataset
-
-    path = Path(name).expanduser()
-    if path.is_file() and path.suffix.lower() not in _DATASET_SUFFIXES:
-        return False
-    return name not in recipes() and not _is_run(path) and is_dataset(name)
-
-
-def _is_run(path: Path) -> bool:
-    from longtail.checkpoint.run_folder import CONFIG, Description
-
-    return (path / CONFIG).is_file() and Description.find(path) is not None
-
-
-def _load(name: str, overrides: list[Any], resume: bool) -> "CfgNode":
-    """`name` is a yaml file, a recipe, or a run's folder."""
-    from longtail.checkpoint.moving import follow_run
-    from longtail.checkpoint.run_folder import CONFIG
-    from longtail.config import apply_overrides, load_config
-    from longtail.config.loading import recipes
-
-    path = Path(name).expanduser()
-    if name not in recipes() and _is_run(path):
-        path /= CONFIG
-    cfg = load_config(str(path) if path.is_file() else name)
-    if resume and path.is_file():
-        follow_run(cfg, path.parent)
-    return apply_overrides(cfg, overrides)
-
-
-def _job(cfg: "CfgNode", own_data: "OwnData | None", only_evaluates: bool, resume: bool) -> None:
-    import torch
-    from detectron2.utils import comm
-
-    from longtail.checkpoint.run_folder import REPORT
-    from longtail.engine.eval_only import eval_only, evaluation_folder
+def _in_each_process(work: Callable[[], object]) -> None:
     from longtail.engine.interrupts import Interrupted
-    from longtail.engine.run import refuse_used_folder, train
-    from longtail.report import check_report, write_report
 
     with reporting():
-        folder = Path(cfg.OUTPUT_DIR).expanduser()
-        if only_evaluates:
-            folder = evaluation_folder(folder)
-        elif not resume:
-            refuse_used_folder(folder)
-        check_report(folder / REPORT)
-        if own_data:
-            cfg = own_data.prepare()
         try:
-            (eval_only if only_evaluates else train)(cfg, resume)
+            work()
         except Interrupted as stop:
             sys.exit(stop.exit_code)
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                "The GPU ran out of memory. In training, double SOLVER.ACCUMULATE (now "
-                f"{cfg.SOLVER.ACCUMULATE}), which keeps the batch; in evaluation, set "
-                "TEST.IMS_PER_BATCH 1. --resume accepts both."
-            ) from error
-        if comm.is_main_process():
-            write_report([folder], folder / REPORT)
-            logger.info(f"The report is {folder / REPORT}.")
-            if not only_evaluates:
-                command = [
-                    "predict",
-                    str(folder),
-                    "IMAGES",
-                    "--output",
-                    str(folder / "predictions"),
-                ]
-                logger.info(f"To use the model: longtail {shlex.join(command)}")

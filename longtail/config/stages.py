@@ -20,6 +20,7 @@ def stages_of(cfg: CfgNode) -> list[Stage]:
     stages = []
     for name, overrides in (cfg.STAGES or {"train": {}}).items():
         own = cfg.clone()
+        own.defrost()
         own.STAGES.clear()
         for key, value in flatten(overrides).items():
             set_key(own, key, value)

@@ -66,6 +66,7 @@ def train_stage(
                 raise cause
             broken.unreported |= data.broken
             seed_torch(cfg.SEED, stage_number, step, comm.get_rank())
+            metrics.writers.go_to(step)
             metrics.add(train_step(data.parts, step))
 
             taken = step + 1

@@ -15,6 +15,7 @@ from torch import Tensor
 from longtail.checkpoint.run_folder import METRICS
 from longtail.console import SECONDS_BETWEEN_LINES, duration
 from longtail.distributed import summed_over_processes
+from longtail.engine.writers import Writers
 from longtail.errors import UserError
 from longtail.evaluation.scoring import HEADLINE, Scores
 from longtail.outputs import Outputs
@@ -50,13 +51,14 @@ class MetricsWriter:
     def __init__(
         self,
         outputs: Outputs,
+        writers: Writers,
         folder: Path,
         first_step: int,
         length: int,
         steps_after: int,
         take_metrics: Callable[[], dict[str, float]] = dict,
     ) -> None:
-        self.outputs, self.take_metrics = outputs, take_metrics
+        self.outputs, self.writers, self.take_metrics = outputs, writers, take_metrics
         self.name, self.path = folder.name, folder / METRICS
         self.length, self.steps_after = length, steps_after
         self._sums: Tensor | None = None
@@ -120,6 +122,7 @@ class MetricsWriter:
             self.outputs.append(self.path, line.encode())
             for name, value in values.items():
                 self._events.add_scalar(name, value, step)
+        self.writers.write(step, values)
 
     def write_scores(self, step: int, results: Mapping[str, Scores]) -> None:
         """The headline figures, under detectron2's names for them."""

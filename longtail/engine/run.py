@@ -9,6 +9,7 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 from detectron2.utils import comm
+from detectron2.utils.events import EventWriter
 
 from longtail.acceleration.device import choose_device, choose_precision
 from longtail.checkpoint import resume as resuming
@@ -34,18 +35,23 @@ from longtail.engine.evaluator import Evaluator
 from longtail.engine.optimizer import auto_length
 from longtail.engine.run_data import RunData, choose_splits, fit_caps_to
 from longtail.engine.stage import StageRun
+from longtail.engine.writers import Writers, writing_events
 from longtail.errors import UserError
 from longtail.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 
 
-def train(cfg: CfgNode, resume: bool = False) -> Path:
-    """Runs a validated config in its OUTPUT_DIR, which it returns."""
+def run_stages(cfg: CfgNode, resume: bool, writers: Sequence[EventWriter]) -> None:
+    """Runs a validated config in its OUTPUT_DIR."""
     cfg, folder = cfg.clone(), Path(cfg.OUTPUT_DIR).expanduser()
-    if not resume:
-        refuse_used_folder(folder)
-    with run_folder.writing_to(folder, comm.is_main_process()) as outputs:
+    cfg.defrost()
+    with (
+        run_folder.writing_to(folder, comm.is_main_process()) as outputs,
+        writing_events(writers) as events,
+    ):
+        if not resume:  # under the lock, as another run may have just ended here
+            refuse_used_folder(folder)
         checkpoint, weights = resuming.latest_checkpoint(folder) if resume else None, None
         if comm.is_main_process():
             _check_outputs(outputs, is_resumed=bool(checkpoint))
@@ -65,14 +71,13 @@ def train(cfg: CfgNode, resume: bool = False) -> Path:
         _resolve(cfg, data, weights, checkpoint)
         if checkpoint:
             resuming.check_continues(cfg, data.digests, checkpoint)
-        stages = _prepare(cfg, data, outputs)
+        stages = _prepare(cfg, data, outputs, events)
         first = [stage.name for stage in stages].index(checkpoint["stage"]) if checkpoint else 0
         if comm.is_main_process():
             _check_before_training(stages, first)
         final = _run(stages, first, weights, checkpoint)
         if comm.is_main_process():
             _conclude(stages, final)
-    return folder
 
 
 def refuse_used_folder(folder: Path) -> None:
@@ -93,7 +98,7 @@ def _check_outputs(outputs: Outputs, is_resumed: bool) -> None:
 def _resolve(
     cfg: CfgNode, data: RunData, weights: Weights | None, checkpoint: Checkpoint | None
 ) -> None:
-    """Resolves pixel normalisation, SEED, MAX_ITER, MASK_ON and the test-time caps."""
+    """Resolves pixel normalisation, SEED, MAX_ITER, MASK_ON and the caps, and freezes `cfg`."""
     if weights:
         adopt_settings(cfg, weights)
     if cfg.SEED < 0:
@@ -109,16 +114,28 @@ def _resolve(
         logger.warning("The training data has no masks, so the model will find boxes only.")
         cfg.MODEL.MASK_ON = False
     fit_caps_to(cfg, [dataset for own in stages for dataset in data.train(own) + data.test(own)])
+    cfg.freeze()
 
 
-def _prepare(cfg: CfgNode, data: RunData, outputs: Outputs) -> list[StageRun]:
-    device, stages = choose_device(cfg), []
+def _resolve_losses(cfg: CfgNode, data: RunData) -> None:
+    """Leaves out of a stage the losses that its data cannot train, and freezes its `cfg`."""
+    if cfg.INPUT.MOSAIC.SHARE == 1 and cfg.INPUT.MOSAIC.TEACH == "classifier":
+        cfg.MODEL.LOSSES = ("cls",)
+    if not data.has_masks(cfg):
+        cfg.MODEL.LOSSES = tuple(name for name in cfg.MODEL.LOSSES if name != "mask")
+    cfg.freeze()
+
+
+def _prepare(cfg: CfgNode, data: RunData, outputs: Outputs, writers: Writers) -> list[StageRun]:
+    device, stages = choose_device(cfg), list[StageRun]()
     for number, (name, own) in enumerate(stages_of(cfg)):
+        _resolve_losses(own, data)
         overlaps = data.overlaps(number) if comm.is_main_process() else []
         evaluator = Evaluator(
             own, data.test(own), data.classes, outputs, overlaps, chooses_thresholds=True
         )
-        stages.append(StageRun(number, name, own, cfg, data, device, evaluator))
+        own_writers = writers.after(sum(stage.length for stage in stages))
+        stages.append(StageRun(number, name, own, cfg, data, device, evaluator, own_writers))
         for dataset in evaluator.datasets:
             check_test_set(dataset, data.classes)
     processes = f"{comm.get_world_size()} × " if comm.get_world_size() > 1 else ""

@@ -28,10 +28,11 @@ from longtail.engine.metrics import MetricsWriter
 from longtail.engine.optimizer import Schedule
 from longtail.engine.run_data import RunData
 from longtail.engine.step import training_step
+from longtail.engine.writers import Writers
 from longtail.errors import UserError
 from longtail.modeling import DetectionModel, build_model
 from longtail.mosaicos.pseudo_labels import LABELLING_OVERRIDES, check_output, label_images
-from longtail.mosaicos.pseudo_labels.classifier import ImageClassifier
+from longtail.mosaicos.pseudo_labels.classifier import check_classifier
 from longtail.names import PSEUDO_LABEL_METHODS
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class StageRun:
     data: RunData
     device: torch.device
     evaluator: Evaluator
+    writers: Writers
 
     def __post_init__(self) -> None:
         cfg, self.classes, self.outputs = self.cfg, self.data.classes, self.evaluator.outputs
@@ -55,16 +57,11 @@ class StageRun:
         self.length, self.files = cfg.SOLVER.MAX_ITER, StageCheckpoints(self.folder)
         self.best = BestCheckpoint(self.folder, self.evaluator)
         self._warn_of_short_schedule()
-        # Layers that the data cannot train stay out of the optimiser.
-        if cfg.INPUT.MOSAIC.SHARE == 1 and cfg.INPUT.MOSAIC.TEACH == "classifier":
-            cfg.MODEL.LOSSES = ("cls",)
-        if not self.data.has_masks(cfg):
-            cfg.MODEL.LOSSES = tuple(name for name in cfg.MODEL.LOSSES if name != "mask")
         # Built now, so that a late stage's mistake stops the run at once. `model` hands it over.
         self._unused_models = [self._build()]
         self.batches = self.data.batches(cfg, self.number, self._unused_models[0].size_divisibility)
         if self.labelling_method == "lore":
-            ImageClassifier(cfg.PSEUDO_LABELS.LORE.CLASSIFIER, len(self.classes), torch.float32)
+            check_classifier(cfg.PSEUDO_LABELS.LORE.CLASSIFIER)
 
     def _warn_of_short_schedule(self) -> None:
         solver = self.cfg.SOLVER
@@ -121,6 +118,7 @@ class StageRun:
         if not weights:
             raise UserError(f"INPUT.MOSAIC.BOXES {method} needs a stage before, or MODEL.WEIGHTS.")
         cfg = apply_overrides(their_cfg.clone(), LABELLING_OVERRIDES)
+        cfg.defrost()
         cfg.PSEUDO_LABELS = self.cfg.PSEUDO_LABELS
         model = load_model(cfg, weights, self.classes, self.device)
         images, output = self.data.object_centric(self.cfg), self.folder / run_folder.PSEUDO_LABELS
@@ -153,7 +151,13 @@ class StageRun:
             metrics.write_scores(taken - 1, self._evaluate(model, taken).results)
 
         metrics = MetricsWriter(
-            self.outputs, self.folder, first, self.length, steps_after, model.take_metrics
+            self.outputs,
+            self.writers,
+            self.folder,
+            first,
+            self.length,
+            steps_after,
+            model.take_metrics,
         )
         with closing(metrics), training_step(cfg, model, self.length - first + steps_after) as step:
             if checkpoint:
@@ -194,7 +198,9 @@ class StageRun:
         """Evaluates the stage's final model, and saves the results."""
         evaluation = self._evaluate(model, self.length)
         if comm.is_main_process():
-            metrics = MetricsWriter(self.outputs, self.folder, self.length, self.length, 0)
+            metrics = MetricsWriter(
+                self.outputs, self.writers, self.folder, self.length, self.length, 0
+            )
             with closing(metrics):
                 metrics.write_scores(self.length - 1, evaluation.results)
             evaluation.write(self.outputs, self.folder)

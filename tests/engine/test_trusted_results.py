@@ -27,7 +27,7 @@ SHORT = {"STAGES": "{}", "SOLVER.MAX_ITER": 2}
 @pytest.fixture(scope="module")
 def short_run(shapes, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("longtail.report.write_report", lambda *_: None)
+        patch.setattr("longtail.training.write_report", lambda *_: None)
         return run_smoke(shapes, tmp_path_factory.mktemp("short") / "run", SHORT)
 
 

@@ -1,20 +1,15 @@
 """The losses, sharings and architectures, alone and combined, at a small size."""
 
 import itertools
-import re
-import subprocess
-import sys
 
 import pytest
 import torch
 from helpers import (
     CLASSES,
-    ROOT,
     assert_reads_nothing_back,
     batch_of,
     enliven,
     random_record,
-    smoke_arguments,
     tiny_config,
 )
 
@@ -115,12 +110,3 @@ def test_uncapped_detection_equals_detection_with_a_cap_that_is_never_reached():
         torch.testing.assert_close(
             (a.pred_boxes.tensor, a.pred_masks), (b.pred_boxes.tensor, b.pred_masks)
         )
-
-
-def test_the_docs_example_of_a_new_loss_runs(shapes, tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.S)[1]
-    assert len(code.splitlines()) < 25
-    (tmp_path / "focal.py").write_text(code)
-    arguments = smoke_arguments(shapes, tmp_path / "run", {LOSS: "Focal", "STAGES": "{}"})
-    subprocess.run([sys.executable, tmp_path / "focal.py", "train", *arguments], check=True)
-    assert (tmp_path / "run" / "results.json").exists()

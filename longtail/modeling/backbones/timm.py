@@ -15,10 +15,16 @@ def timm_model(key: str, name: str, **options: Any) -> Any:
     """With random weights. `key` is the config's key that gave the name."""
     import timm  # slow to import
 
+    check_timm_name(key, name)
+    return timm.create_model(name, **options)
+
+
+def check_timm_name(key: str, name: str) -> None:
+    import timm
+
     if not timm.is_model(name):
         hint = suggestion(name, timm.list_models())
         raise UserError(f"{key} {name!r} is not a timm model.{hint}")
-    return timm.create_model(name, **options)
 
 
 class TimmBackbone(Backbone):

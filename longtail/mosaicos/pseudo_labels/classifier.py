@@ -21,8 +21,17 @@ from longtail.data.loader import load_ahead
 from longtail.distributed import GradientBuffer, summed_over_processes
 from longtail.errors import UserError
 from longtail.files import atomic_write
-from longtail.modeling.backbones.timm import timm_model
+from longtail.modeling.backbones.timm import check_timm_name, timm_model
 from longtail.mosaicos.object_centric import ObjectCentric
+
+_NAME_KEY = "PSEUDO_LABELS.LORE.CLASSIFIER.NAME"
+
+
+def check_classifier(settings: CfgNode) -> None:
+    """For the start of a run, hours before the classifier is trained."""
+    check_timm_name(_NAME_KEY, settings.NAME)
+    if settings.WEIGHTS:  # only the network can tell whether they fit
+        ImageClassifier(settings, 1, torch.float32)
 
 
 class ImageClassifier(nn.Module):
@@ -33,8 +42,7 @@ class ImageClassifier(nn.Module):
 
     def __init__(self, settings: CfgNode, num_classes: int, precision: torch.dtype) -> None:
         super().__init__()
-        key = "PSEUDO_LABELS.LORE.CLASSIFIER.NAME"
-        self.network = timm_model(key, settings.NAME, num_classes=num_classes)
+        self.network = timm_model(_NAME_KEY, settings.NAME, num_classes=num_classes)
         self.side, self.precision = settings.SIZE, precision
         self.register_buffer("mean", torch.tensor(IMAGENET_MEAN) * 255)
         self.register_buffer("std", torch.tensor(IMAGENET_STD) * 255)
