@@ -83,8 +83,8 @@ def config_of(tier: str, recipe: str) -> Path:
 
 
 def train_of(data: Path) -> tuple[object, ...]:
-    scenes, pictures = data / "annotations/train.json", data / "object_centric"
-    return "DATASETS.TRAIN", scenes, "DATASETS.OBJECT_CENTRIC", pictures
+    scenes, object_centric = data / "annotations/train.json", data / "object_centric"
+    return "DATASETS.TRAIN", scenes, "DATASETS.OBJECT_CENTRIC", object_centric
 
 
 def val_of(data: Path) -> tuple[object, ...]:

@@ -35,7 +35,7 @@ class Commands:
         return ["score", self.inputs.annotations(count), self.inputs.results(count), *flags]
 
     def checking(self, count: int) -> list[Any]:
-        """The annotations alone: away from their pictures."""
+        """The annotations alone: away from their images."""
         (self.inputs.folder / "alone").mkdir(exist_ok=True)
         return ["check", shutil.copy(self.inputs.annotations(count), self.inputs.folder / "alone")]
 
@@ -46,11 +46,11 @@ class Commands:
         return folder
 
     def labelling(self, count: int, method: str) -> list[Any]:
-        pictures = self.shapes(count) / "object_centric"
+        object_centric = self.shapes(count) / "object_centric"
         return [
             "pseudo-label",
             self.checkpoint,
-            pictures,
+            object_centric,
             "--output",
             self.out / "labels.json",
             "--method",

@@ -10,13 +10,14 @@ from detectron2.modeling import GeneralizedRCNN
 from torchvision.ops import nms
 
 from longtail.acceleration.device import choose_device, choose_precision, unusable_gpu
-from longtail.cli import main
 from longtail.config import load_config, stages_of
 from longtail.data.synthetic import write_dataset
+from longtail.engine.launch import Cluster, launch
 from longtail.engine.run_data import RunData
 from longtail.engine.step import training_step
 from longtail.inference.batched import checked_layers, detect_batch
 from longtail.modeling import LongTailRCNN, build_model
+from longtail.training import Job
 
 STEPS = 4
 # The kernels' launches, and so their needs, are then those of the LVIS recipes.
@@ -94,7 +95,8 @@ def two_processes(folder: Path) -> None:
     device = "cuda" if torch.cuda.device_count() > 1 else "cpu"
     dataset = write_dataset(folder, train=16, val=4, per_class=1)
     settings = ["STAGES", "{}", "MODEL.DEVICE", device, "OUTPUT_DIR", str(folder / "run")]
-    main(["train", "--config-file", "smoke", "--num-gpus", "2", *dataset, *settings])
+    job = Job.for_config("smoke", [*dataset, *settings], resume=False)
+    launch(job.train, Cluster(per_machine=2), on_gpus=device == "cuda")
     print(f"A run on 2 × {device} trained, saved and evaluated.")
 
 

@@ -1,6 +1,6 @@
 """LORE, localisation by region removal: an object is where erasing makes a classifier lose it.
 
-Shapes: P pictures, K candidate boxes in each, S pixels a side.
+Shapes: P images, K candidate boxes in each, S pixels a side.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,19 +23,19 @@ _IMAGES_AT_ONCE = 8
 
 class Lore:
     def __init__(self, classifier: ImageClassifier, settings: CfgNode) -> None:
-        self.classifier, self.most_boxes, self.fill = classifier, settings.MOST_BOXES, settings.FILL
+        self.classifier, self.max_boxes, self.fill = classifier, settings.MOST_BOXES, settings.FILL
         self.stop_probability, self.stop_ratio = settings.STOP_PROBABILITY, settings.STOP_RATIO
 
-    def select(self, pictures: ImageFiles, found: Mapping[int, Objects]) -> dict[int, Objects]:
-        """Of each picture's boxes, which come best first with the picture's class, at least one."""
+    def select(self, files: ImageFiles, found: Mapping[int, Objects]) -> dict[int, Objects]:
+        """Of each image's boxes, which come best first with the image's class, at least one."""
         side, device, chosen = self.classifier.side, self.classifier.device, {}
         with ThreadPoolExecutor() as pool:
-            decoded = pool.map(lambda image: pictures.open(image).pixels((side, side)), found)
+            decoded = pool.map(lambda image: files.open(image).pixels((side, side)), found)
             pixels = dict(zip(found, decoded, strict=True))
         for start in range(0, len(found), _IMAGES_AT_ONCE):
             images = list(found)[start : start + _IMAGES_AT_ONCE]
-            scales = side / np.tile(pictures.sizes[:, ::-1], 2)
-            boxes = [torch.from_numpy(found[i][0][: self.most_boxes] * scales[i]) for i in images]
+            scales = side / np.tile(files.sizes[:, ::-1], 2)
+            boxes = [torch.from_numpy(found[i][0][: self.max_boxes] * scales[i]) for i in images]
             keep = self._choose(
                 torch.from_numpy(np.stack([pixels[image] for image in images])).to(device),
                 pad_sequence(boxes, batch_first=True).to(device),
