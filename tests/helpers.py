@@ -191,6 +191,22 @@ def import_project(path):
     return import_module(path.stem)
 
 
+def assert_same_detections(ours, theirs):
+    assert len(ours) == len(theirs) > 0
+    # Scores within rounding of each other may swap places, so pair each with its nearest.
+    rows = [
+        torch.cat([x.pred_boxes.tensor, x.pred_classes[:, None] * 10, x.scores[:, None] * 100], 1)
+        for x in (ours, theirs)
+    ]
+    distance, nearest = torch.cdist(*rows, p=torch.inf).min(0)
+    assert distance.max() < 0.01 and len(nearest.unique()) == len(theirs)
+    torch.testing.assert_close(ours.scores, theirs.scores, atol=1e-5, rtol=0)
+    if theirs.has("pred_masks"):
+        assert (
+            ours.pred_masks[nearest] != theirs.pred_masks
+        ).sum() < 1e-4 * theirs.pred_masks.sum()
+
+
 def read_json(path):
     return json.loads(path.read_text())
 

@@ -5,7 +5,7 @@ import torch
 from detectron2.modeling import GeneralizedRCNN, build_model
 from detectron2.structures import BitMasks, Boxes, Instances
 from detectron2.utils.events import EventStorage
-from helpers import batch_of, enliven, random_record, tiny_config
+from helpers import assert_same_detections, batch_of, enliven, random_record, tiny_config
 
 from longtail import ops
 from longtail.modeling import BoxPredictor, LongTailRCNN
@@ -152,22 +152,6 @@ def test_a_batch_with_no_objects(monkeypatch):
         expected = stock([random_record(64, 96, 0)])
     torch.testing.assert_close(losses, expected, atol=1e-4, rtol=0)
     assert all(gradient.isfinite().all() for gradient in gradients(ours, losses).values())
-
-
-def assert_same_detections(ours, theirs):
-    assert len(ours) == len(theirs) > 0
-    # Scores within rounding of each other may swap places, so pair each with its nearest.
-    rows = [
-        torch.cat([x.pred_boxes.tensor, x.pred_classes[:, None] * 10, x.scores[:, None] * 100], 1)
-        for x in (ours, theirs)
-    ]
-    distance, nearest = torch.cdist(*rows, p=torch.inf).min(0)
-    assert distance.max() < 0.01 and len(nearest.unique()) == len(theirs)
-    torch.testing.assert_close(ours.scores, theirs.scores, atol=1e-5, rtol=0)
-    if theirs.has("pred_masks"):
-        assert (
-            ours.pred_masks[nearest] != theirs.pred_masks
-        ).sum() < 1e-4 * theirs.pred_masks.sum()
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -12,9 +12,8 @@ import timm
 import torch
 import torchvision
 from detectron2.modeling import GeneralizedRCNN
-from helpers import CLASSES, enliven, random_record, tiny_config
+from helpers import CLASSES, assert_same_detections, enliven, random_record, tiny_config
 from safetensors.torch import save_file
-from test_against_stock import assert_same_detections
 
 from longtail.checkpoint.matching import load_weights
 from longtail.checkpoint.models import adopt_settings
