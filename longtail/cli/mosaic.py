@@ -19,8 +19,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--classes",
         type=Path,
-        metavar="ANNOTATIONS",
-        help="take the classes and ids from this file",
+        metavar="DATASET",
+        help="take the classes and ids from this dataset",
     )
     add("--count", type=at_least(1), help="default: enough to use each image once")
     add("--grid", type=at_least(1), nargs=2, default=(2, 2), metavar=("ROWS", "COLUMNS"))

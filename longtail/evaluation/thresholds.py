@@ -1,8 +1,8 @@
 """Choosing each class's score threshold on a validation set, for the best F1 over all objects.
 
 A detection raises that F1 exactly when its chance of being correct exceeds half the best F1. So one
-threshold is chosen for all classes, which gives that level, and a class with enough objects then
-moves its own to where its detections reach it.
+overall threshold is chosen first, which gives that level. A class with enough objects then moves
+its own to where its detections reach the level, and the other classes move together, as a pool.
 """
 
 from collections.abc import Sequence
@@ -18,13 +18,13 @@ from longtail.evaluation.protocol import Protocol
 from longtail.structures.predictions import Predictions
 
 DEFAULT_THRESHOLD = 0.3  # for a checkpoint that has none of its own
-MIN_OBJECTS = 20  # for a class to get a threshold of its own
+MIN_OBJECTS = 10  # for a class, or the pool, to get a threshold of its own
 
 # Thresholds are searched in logits, where scores are spread about evenly.
 _LOGITS = np.linspace(-7, 7, 281)
 _CANDIDATES = 1 / (1 + np.exp(-_LOGITS))
 _SMOOTHING = 0.25  # in logits; without it, the best threshold follows single detections
-_PULL = 1.0  # the correct detections that a class must gain to move one logit from the pooled value
+_PULL = 0.5  # the correct detections that it takes to move one logit from the overall threshold
 
 
 class Counts(NamedTuple):
@@ -93,10 +93,14 @@ class Matches:
         """The pooled threshold, and each category's."""
         counts = self._at_every_candidate()
         f1 = counts.total().f1
-        pooled = _middle_of_best(f1)
-        gain = counts.correct - f1[pooled] / 2 * counts.detections
-        own = (gain - _PULL * (_LOGITS - _LOGITS[pooled]) ** 2).argmax(1)
-        chosen = np.where(self.num_objects >= MIN_OBJECTS, own, pooled)
+        overall = _middle_of_best(f1)
+        gain = counts.correct - f1[overall] / 2 * counts.detections
+        cost = _PULL * (_LOGITS - _LOGITS[overall]) ** 2
+        has_few = self.num_objects < MIN_OBJECTS
+        pooled = overall
+        if self.num_objects[has_few].sum() >= MIN_OBJECTS:
+            pooled = int((gain[has_few].sum(0) - cost).argmax())
+        chosen = np.where(has_few, pooled, (gain - cost).argmax(1))
         return round(float(_CANDIDATES[pooled]), 4), _CANDIDATES[chosen].round(4)
 
     def _at_every_candidate(self) -> Counts:

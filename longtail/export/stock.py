@@ -17,8 +17,9 @@ from longtail.config import as_dict, flatten
 from longtail.errors import UserError
 from longtail.export.check import from_instances
 from longtail.inference.detector import Detector
-from longtail.modeling import BoxPredictor, SharedLinear
+from longtail.modeling import BoxPredictor, LongTailRCNN, SharedLinear
 from longtail.modeling.losses.softmax import CrossEntropy
+from longtail.modeling.rcnn.roi_heads import BatchedROIHeads
 from longtail.structures.predictions import Predictions
 
 FILES = ("config.yaml", "model.pth", "classes.json")
@@ -59,7 +60,7 @@ def earlier_export(folder: Path) -> Iterator[Path]:
 
 
 def _obstacles(detector: Detector) -> Iterator[str]:
-    model, heads = detector.cfg.MODEL, detector.model.roi_heads
+    model, heads = detector.cfg.MODEL, _heads(detector)
     if type(heads.last_predictor.classification).scores is not CrossEntropy.scores:
         yield f"scoring like {model.ROI_BOX_HEAD.CLS_LOSS.NAME}'s, which is not one softmax"
     if model.ROI_BOX_HEAD.COSINE_SCALE or (model.MASK_ON and model.ROI_MASK_HEAD.COSINE_SCALE):
@@ -72,13 +73,18 @@ def _obstacles(detector: Detector) -> Iterator[str]:
         yield "cascade with class-specific regression"
 
 
+def _heads(detector: Detector) -> BatchedROIHeads:
+    assert isinstance(detector.model, LongTailRCNN)
+    return detector.model.roi_heads
+
+
 def _is_agnostic(layer: SharedLinear) -> bool:
     return bool(layer.alpha == 1 or layer.heads.max() == 0)
 
 
 def _config(detector: Detector) -> dict[str, Any]:
     """The keys of inference that both builds of detectron2 have."""
-    values, heads = flatten(detector.cfg), detector.model.roi_heads
+    values, heads = flatten(detector.cfg), _heads(detector)
     values |= {
         "MODEL.META_ARCHITECTURE": "GeneralizedRCNN",
         "MODEL.WEIGHTS": "model.pth",

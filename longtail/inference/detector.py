@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from longtail.acceleration.device import choose_device
 from longtail.checkpoint.models import load_model
 from longtail.checkpoint.weight_files import read_weights
-from longtail.config import apply_overrides, from_dict, stages_of, validate
+from longtail.config import apply_overrides, validate
 from longtail.data.images import ImageFile, to_eight_bits
 from longtail.errors import UserError
 from longtail.evaluation.thresholds import DEFAULT_THRESHOLD
@@ -45,7 +45,7 @@ class Detector:
         weights = read_weights(os.fspath(path))
         if not (weights.config and weights.classes):
             raise UserError(f"{path} is not a longtail checkpoint: it has no config or classes.")
-        cfg = dict(stages_of(from_dict(weights.config)))[weights.stage]
+        cfg = weights.cfg.clone()
         apply_overrides(cfg, ["MODEL.DEVICE", "auto", "TEST.ORACLE_CLASSES", False, *overrides])
         validate(cfg)
         model = load_model(cfg, weights, weights.classes, choose_device(cfg))

@@ -14,6 +14,7 @@ from longtail.console import Progress
 from longtail.data.cache import load_store
 from longtail.data.coco_file import CocoFile, read_header
 from longtail.data.datasets import load_dataset
+from longtail.data.formats import split_name
 from longtail.data.images import Size, SkippedImages
 from longtail.data.stream import Stream
 from longtail.data.transforms import Pipeline, ResizeShortestEdge
@@ -40,7 +41,7 @@ def open_tiles(
     """
     if not 0 < crop <= 1:
         raise UserError(f"--crop must be above 0 and at most 1, not {crop}.")
-    categories = load_store(annotations).categories if annotations else []
+    categories = load_store(split_name(annotations, "train")).categories if annotations else []
     if len(sources) == 1 and (sources[0].endswith(".json") or os.path.isfile(sources[0])):
         dataset = load_dataset(sources[0])
         categories = categories or dataset.store.categories

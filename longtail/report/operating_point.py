@@ -49,9 +49,9 @@ def _origin(run: SavedRun) -> str:
     if not run.thresholds:
         return f"This model has no thresholds of its own, so every class's is {DEFAULT_THRESHOLD}."
     low, high = min(run.thresholds.values()), max(run.thresholds.values())
-    values = f"is {low:.2f}" if low == high else f"lies between {low:.2f} and {high:.2f}"
+    values = f"are all {low:.2f}" if low == high else f"range from {low:.2f} to {high:.2f}"
     if run.is_trained:
         source = "They were chosen on these same images, so expect a little less on new ones."
     else:
         source = "They are the checkpoint's own, chosen on the validation set of its run."
-    return f"Each class's threshold {values}. {source}"
+    return f"The classes' thresholds {values}. {source}"

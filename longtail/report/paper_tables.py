@@ -30,8 +30,8 @@ def _markdown(summaries: Sequence[Summary]) -> bytes:
         rule = [":--", ":--", *["--:"] * (len(header) - 2)]
         lines += [escape(_caption(summary)), ""]
         lines += [*(f"| {' | '.join(row)} |" for row in (header, rule, *rows)), ""]
-        for number, note in enumerate(summary.notes, 1):
-            lines += [f"<sup>{number}</sup> {escape(note)}", ""]
+        for mark, note in summary.notes.items():
+            lines += [f"<sup>{mark}</sup> {escape(note)}", ""]
     return "\n".join(lines).encode()
 
 
@@ -42,7 +42,7 @@ def _latex(summaries: Sequence[Summary]) -> bytes:
     lines = [r"% Needs \usepackage{booktabs}."]
     for summary in summaries:
         header, *rows = _cells(summary, escape, "$^{{{}}}$")
-        notes = [f"$^{{{number}}}${escape(note)}" for number, note in enumerate(summary.notes, 1)]
+        notes = [f"$^{{{mark}}}$~{escape(note)}" for mark, note in summary.notes.items()]
         lines += [r"\begin{table*}", r"\centering\footnotesize\setlength{\tabcolsep}{3pt}"]
         lines += [rf"\begin{{tabular}}{{ll{'r' * (len(header) - 2)}}}", r"\toprule"]
         lines.append(" & ".join(header) + r" \\")
@@ -64,7 +64,7 @@ def _csv(summaries: Sequence[Summary]) -> bytes:
         for row in summary.rows:
             figures = dict(zip(summary.metrics, row.figures, strict=True))
             values = [value for key in metrics for value in figures.get(key) or (None, None)]
-            notes = " ".join(summary.notes[number - 1] for number in row.notes)
+            notes = " ".join(summary.notes[mark] for mark in row.marks)
             rows.append([summary.dataset, row.kind, row.name, row.seeds, *values, notes])
     return as_csv(rows)
 
@@ -72,13 +72,13 @@ def _csv(summaries: Sequence[Summary]) -> bytes:
 TABLE_FORMATS = {".md": _markdown, ".tex": _latex, ".csv": _csv}
 
 
-def _cells(summary: Summary, escape: Callable[[str], str], mark: str) -> Iterator[list[str]]:
-    """The header, and then the rows. `mark` formats the numbers of a row's notes."""
+def _cells(summary: Summary, escape: Callable[[str], str], raised: str) -> Iterator[list[str]]:
+    """The header, and then the rows. `raised` formats the marks of a row's notes."""
     yield ["", "run", "seeds", *map(escape, summary.metrics)]
     for row in summary.rows:
-        notes = mark.format(",".join(map(str, row.notes))) if row.notes else ""
+        marks = raised.format(",".join(row.marks)) if row.marks else ""
         figures = [escape(str(figure or "n/a")) for figure in row.figures]
-        yield [row.kind, escape(row.name) + notes, str(row.seeds), *figures]
+        yield [row.kind, escape(row.name) + marks, str(row.seeds), *figures]
 
 
 def _caption(summary: Summary) -> str:

@@ -1,6 +1,7 @@
 """What a run left in its folder, and the analyses made of it."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class SavedRun:
         self.folder, self.name = folder.resolve(), folder.resolve().name
         self.classes, self._start = description.classes, Path(description.working_directory)
         cfg = from_dict(description.config)
+        self._first_folder = os.path.abspath(self._start / os.path.expanduser(cfg.OUTPUT_DIR))
         self.stages = stages_of(cfg) if description.trained else [Stage("evaluation", cfg)]
         self._homes = {
             name: self.folder / (name if description.trained else "") for name, _ in self.stages
@@ -112,7 +114,9 @@ class SavedRun:
         name, cfg = self.last
         datasets = list(self.final.provenance or self.final.results)
         with self.where_it_ran():
-            store, root = open_annotations(self.test_set, cfg.DATASETS.IMAGE_ROOT)
+            store, root = open_annotations(
+                self._after_moving(self.test_set), cfg.DATASETS.IMAGE_ROOT
+            )
             root = root.resolve()
         if self.record and self.record.annotations_digest != digest_of_test_annotations(store):
             raise UserError(f"{self.test_set} has changed since these scores were made.")
@@ -129,6 +133,12 @@ class SavedRun:
         errors = classify_errors(store, results, task, outcomes["bbox"])
         groups = Scorer(store, protocol, self.classes).groups
         return Analysis(store, root, protocol, groups, results, task.detections, outcomes, errors)
+
+    def _after_moving(self, dataset: str) -> str:
+        """A validation split that the run made is in its folder, and moves with it."""
+        path = Path(os.path.abspath(self._start / dataset))
+        is_split = path.name.startswith(run_folder.SPLIT) and str(path.parent) == self._first_folder
+        return str(self.folder / path.name) if is_split and self.is_trained else dataset
 
     @property
     def mosaic_stage(self) -> Stage | None:

@@ -4,6 +4,8 @@ import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, count
+from string import ascii_lowercase
 from typing import NamedTuple
 
 from longtail.checkpoint.provenance import Evaluation
@@ -34,7 +36,7 @@ class Row(NamedTuple):
     name: str
     seeds: int
     figures: list[Figure | None]
-    notes: list[int]  # their numbers in the summary's, from 1
+    marks: list[str]  # of the summary's notes that apply
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ class Summary:
     dataset: str
     metrics: list[str]
     rows: list[Row]
-    notes: list[str]
-    """Sentences that must be read with the figures of the rows that refer to them."""
+    notes: dict[str, str]
+    """Sentences that must be read with the figures, by the letter that marks their rows."""
 
     @property
     def has_repeats(self) -> bool:
@@ -74,7 +76,8 @@ def _summary(groups: Mapping[str, Sequence[tuple[Evaluation, str]]]) -> Summary:
         name: [n for one, data in own if data in one.provenance for n in one.provenance[data].notes]
         for name, own in groups.items()
     }
-    all_notes = list(dict.fromkeys(note for own in notes.values() for note in own))
+    letters = (letter * length for length in count(1) for letter in ascii_lowercase)
+    marked = dict(zip(letters, dict.fromkeys(chain(*notes.values())), strict=False))
     known = {
         key: None
         for own in scores.values()
@@ -89,11 +92,11 @@ def _summary(groups: Mapping[str, Sequence[tuple[Evaluation, str]]]) -> Summary:
             name,
             len(own),
             [Figure.of([one[kind].get(key) for one in own]) for key in keys],
-            sorted({all_notes.index(note) + 1 for note in notes[name]}),
+            [mark for mark, note in marked.items() if note in notes[name]],
         )
         for kind, kind_name in KIND_NAMES.items()
         for name, own in scores.items()
         if all(kind in one for one in own)
     ]
     _, dataset = next(iter(groups.values()))[0]
-    return Summary(dataset, keys, rows, all_notes)
+    return Summary(dataset, keys, rows, marked)

@@ -20,11 +20,11 @@ def simulated(rng, offsets, counts):
 
 
 def test_classes_with_enough_objects_get_their_own_and_the_rest_share_one():
-    rng, model = np.random.default_rng(0), ([2, 0, -2, 2], [1000, 1000, 1000, 30])
+    rng, model = np.random.default_rng(0), ([2, 0, 0] + [-2] * 20, [1000, 1000, 1000] + [20] * 20)
     pooled, own = simulated(rng, *model).choose()
-    assert own[0] > own[1] > own[2] and own[3] == pooled
+    assert own[0] > max(own[1:3]) and min(own[1:3]) > pooled and set(own[3:]) == {pooled}
     held_out = simulated(rng, *model)
-    best_single = max(held_out.at(np.full(4, t)).total().f1 for t in np.linspace(0, 1, 101))
+    best_single = max(held_out.at(np.full(23, t)).total().f1 for t in np.linspace(0, 1, 101))
     assert held_out.at(own).total().f1 > best_single
 
 

@@ -63,9 +63,9 @@ def test_every_format_has_the_mean_the_deviation_and_the_notes(make_run, tmp_pat
         (tmp_path / name).read_text() for name in ("table.md", "table.tex", "comparison.html")
     )
     assert r"| box | cab\_1x | 2 | 12.0 ± 2.8 |" in markdown
-    assert r"| box | =50%\|\_<sup>1</sup> | 1 | 20.0 |" in markdown and "training" in markdown
+    assert r"| box | =50%\|\_<sup>a</sup> | 1 | 20.0 |" in markdown and "training" in markdown
     assert r"box & cab\_1x & 2 & 12.0 $\pm$ 2.8 &" in latex
-    assert r"=50\%\textbar{}\_$^{1}$" in latex and r"a\_b \& \textless{}c" in latex
+    assert r"=50\%\textbar{}\_$^{a}$" in latex and r"a\_b \& \textless{}c" in latex
     assert "12.0 ± 2.8" in page and "a_b &amp; &lt;c&gt;.jpg" in page and "<c>" not in page
     with (tmp_path / "table.csv").open(encoding="utf-8-sig") as file:
         rows = [row for row in csv.DictReader(file) if row["kind"] == "box"]
