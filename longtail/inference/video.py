@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -32,7 +33,7 @@ class VideoReader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._capture = cv2.VideoCapture(os.path.abspath(path), cv2.CAP_FFMPEG)
+        self._capture = cv2.VideoCapture(_for_opencv(path), cv2.CAP_FFMPEG)
         self._capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
         if not self._capture.grab():
             raise BrokenVideo(path)
@@ -60,13 +61,13 @@ def write_video(
     """Gives a function that adds a BGR frame. The MP4 file gets its name once it is whole."""
     writer, count = cv2.VideoWriter(), 0
     with draft_folder(path) as folder:
-        draft = os.path.abspath(folder / "video.mp4")  # the suffix chooses the container
+        draft = folder / "video.mp4"  # the suffix chooses the container
 
         def add(frame: np.ndarray) -> None:
             nonlocal count
             if not count:
                 codec, rate = cv2.VideoWriter.fourcc(*"mp4v"), round(frame_rate, 2)
-                writer.open(draft, cv2.CAP_FFMPEG, codec, rate, frame.shape[1::-1])
+                writer.open(_for_opencv(draft), cv2.CAP_FFMPEG, codec, rate, frame.shape[1::-1])
             writer.write(frame)
             count += 1
 
@@ -75,6 +76,13 @@ def write_video(
         finally:
             writer.release()
         # OpenCV reports no failed write, so read back what it made.
-        if cv2.VideoCapture(draft, cv2.CAP_FFMPEG).get(cv2.CAP_PROP_FRAME_COUNT) != count:
+        written = cv2.VideoCapture(_for_opencv(draft), cv2.CAP_FFMPEG)
+        if written.get(cv2.CAP_PROP_FRAME_COUNT) != count:
             raise UserError(f"Cannot write the video {path}. Is the disk full?")
-        outputs.move_in(Path(draft), path)
+        outputs.move_in(draft, path)
+
+
+def _for_opencv(path: Path) -> Any:
+    """Absolute, so that FFmpeg takes no name for a URL. A str that is not UTF-8 crashes OpenCV."""
+    name = os.path.abspath(path)
+    return name if name.isprintable() else os.fsencode(name)

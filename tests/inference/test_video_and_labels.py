@@ -1,6 +1,7 @@
 """Videos, YOLO labels, batches and stored thresholds, with a model that has learned nothing."""
 
 import json
+import os
 import tracemalloc
 
 import cv2
@@ -11,7 +12,10 @@ import torch
 
 from longtail import Detector
 from longtail.cli import main
+from longtail.data.datasets import load_dataset
+from longtail.inference.video import VideoReader, write_video
 from longtail.inference.yolo_labels import label_text
+from longtail.outputs import Outputs
 from longtail.structures.predictions import Predictions
 
 
@@ -106,3 +110,25 @@ def test_a_mask_in_two_parts_becomes_one_polygon_of_the_same_area():
     assert label_text(found, (100, 200), False) == b"3 0.500000 0.500000 0.900000 0.800000\n"
     points = np.array(label_text(found, (100, 200), True).split()[1:], np.float32).reshape(-1, 2)
     assert cv2.contourArea(points) == pytest.approx(mask.mean(), rel=0.06)
+
+
+def test_yolo_labels_read_back_as_the_detections(checkpoint, images, tmp_path):
+    clip = write_clip(tmp_path / "clip.avi", [cv2.imread(images[1])])
+    main(["predict", checkpoint, str(images[0]), clip, "--output", str(tmp_path), "--yolo"])
+    dataset, detector = load_dataset(str(tmp_path / "yolo")), Detector.load(checkpoint)
+    store = dataset.store
+    assert [category.name for category in store.categories] == detector.class_names
+    assert len(dataset) == 2 and len(store.boxes) > 0
+    for image, path in enumerate(dataset.paths):
+        expected = detector(images[b"clip.avi" in path])
+        boxes = store.boxes[store.objects(image)]
+        corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+        np.testing.assert_allclose(corners, expected.pred_boxes.tensor, atol=0.01)
+        assert store.category[store.objects(image)].tolist() == expected.pred_classes.tolist()
+
+
+def test_a_video_whose_name_is_not_utf8_is_read_and_written(tmp_path):
+    path = tmp_path / os.fsdecode(b"\xe9t\xe9.mp4")
+    with write_video(Outputs(tmp_path, "test"), path, 25) as add_frame:
+        add_frame(np.zeros((32, 48, 3), np.uint8))
+    assert [frame.shape for _, frame in VideoReader(path)] == [(32, 48, 3)]
