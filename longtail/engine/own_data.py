@@ -57,7 +57,8 @@ class OwnData:
                 self._check()
             if not data.TEST:
                 file = Path(cfg.OUTPUT_DIR).expanduser() / run_folder.SPLIT
-                names = train_and_val(self.dataset, file, max(cfg.SEED, 0), data.IMAGE_ROOT)
+                # Not by SEED, so that runs of different seeds have one test set.
+                names = train_and_val(self.dataset, file, seed=0, image_root=data.IMAGE_ROOT)
         names = comm.all_gather(names)[0]
         data.TRAIN, data.TEST = names[:1], names[1:]
         return cfg

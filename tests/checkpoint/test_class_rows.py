@@ -9,7 +9,7 @@ from longtail.checkpoint.matching import load_weights
 from longtail.checkpoint.saving import make_checkpoint
 from longtail.checkpoint.weight_files import from_checkpoint, read_weights
 from longtail.errors import UserError
-from longtail.modeling import BoxPredictor
+from longtail.modeling import BoxPredictor, LongTailRCNN
 from longtail.modeling.losses import CLASSIFICATION_LOSS_REGISTRY
 from longtail.modeling.rcnn.mask_head import MaskHead
 from longtail.modeling.sharing import SharedLinear
@@ -134,6 +134,17 @@ def test_a_new_class_starts_from_the_class_agnostic_regressor():
 def test_an_unknown_class_is_refused_where_the_weights_must_fit_exactly():
     with pytest.raises(UserError, match="does not know the classes: x"):
         transfer(CLASSES, classes_named("ax"), {}, exactly=True)
+
+
+def test_every_stage_of_a_cascade_keeps_its_classes():
+    cfg, new = tiny_config({"MODEL.ROI_HEADS.NAME": "CascadeROIHeads"}), classes_named("fdbace")
+    source, target = LongTailRCNN(cfg, CLASSES), LongTailRCNN(cfg, new)
+    weights = from_checkpoint("saved", make_checkpoint(source, cfg, CLASSES, "train", 1))
+    load_weights(target, weights, new, exactly=True)
+    stages = zip(source.roi_heads.box_predictor, target.roi_heads.box_predictor, strict=True)
+    for before, after in stages:
+        assert after.cls_score.weight.equal(before.cls_score.weight[[5, 3, 1, 0, 2, 4, 6]])
+        assert after.bbox_pred.weight[:4].equal(before.bbox_pred.weight[20:])
 
 
 def test_weights_can_be_a_runs_folder(smoke_run, tmp_path):
