@@ -11,9 +11,9 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from longtail.config import add_check, add_keys
 from longtail.config.limits import FRACTION, POSITIVE, one_of, violations
 from longtail.modeling.backbones.fpn import FeaturePyramidNetwork
-from longtail.modeling.backbones.frozen_norms import fold_frozen_norms
 from longtail.modeling.backbones.timm import STAGE_NAMES, TimmBackbone
 from longtail.modeling.backbones.vit import ViTBackbone
+from longtail.modeling.convolutions import fold_frozen_norms
 from longtail.modeling.layout import keep_contiguous
 from longtail.registry import find
 

@@ -14,6 +14,7 @@ from longtail import ops
 from longtail.config import add_keys
 from longtail.errors import UserError
 from longtail.modeling.backbones import build_backbone
+from longtail.modeling.convolutions import use_winograd
 from longtail.modeling.interface import DetectionModel, Losses
 from longtail.modeling.layout import to_channels_last
 from longtail.modeling.losses.hooks import LOSS_HOOK_REGISTRY, ForwardPass, LossHook
@@ -87,6 +88,7 @@ class LongTailRCNN(DetectionModel):
             if trainers and trainers.isdisjoint(loss_weights):
                 parameter.requires_grad_(False)
         self.train_only(trainable)
+        use_winograd(self)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, classes: Classes | None = None) -> dict[str, Any]:
