@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from detectron2.modeling import ROI_HEADS_REGISTRY
 from helpers import CLASSES, enliven, tiny_config
 
 from longtail import Detector
@@ -18,7 +19,9 @@ from longtail.export import export
 from longtail.export import onnx as onnx_format
 from longtail.export import stock as stock_format
 from longtail.export.check import assert_agrees, check_image, detect_with_source
-from longtail.modeling import LongTailRCNN
+from longtail.modeling import CLASSIFIER_REGISTRY, LongTailRCNN
+from longtail.modeling.classifiers import Linear
+from longtail.modeling.rcnn.roi_heads import BatchedROIHeads
 
 BOX, MASK = "MODEL.ROI_BOX_HEAD", "MODEL.ROI_MASK_HEAD"
 CASCADE = {"MODEL.ROI_HEADS.NAME": "CascadeROIHeads"}
@@ -90,6 +93,29 @@ def test_onnx_covers_every_model(name, tmp_path):
     source = checkpoint_of((STOCK_CAN | STOCK_CANNOT)[name], tmp_path)
     assert export(source, tmp_path / "out", "onnx") > 10
     assert_agrees_at_another_size(source, onnx_format, tmp_path / "out")
+
+
+@CLASSIFIER_REGISTRY.register()
+class NotInStock(Linear):
+    pass
+
+
+@ROI_HEADS_REGISTRY.register()
+class ScoringAnew(BatchedROIHeads):
+    def score(self, *arguments):
+        return super().score(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "kind"),
+    [
+        (f"{BOX}.CLASSIFIER.NAME", "NotInStock", "detectron2"),
+        ("MODEL.ROI_HEADS.NAME", "ScoringAnew", "onnx"),
+    ],
+)
+def test_a_registered_component_that_would_be_lost_is_named(key, name, kind, tmp_path):
+    with pytest.raises(UserError, match=f"{key} {name}"):
+        export(checkpoint_of({key: name}, tmp_path), tmp_path / "out", kind)
 
 
 def test_an_export_that_disagrees_is_not_kept(tmp_path, monkeypatch):

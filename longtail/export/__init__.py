@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from longtail.config import flatten
 from longtail.data.images import ImageFile
 from longtail.errors import UserError
 from longtail.export import onnx, stock
@@ -11,6 +12,8 @@ from longtail.export.check import assert_agrees, check_image, detect_with_source
 from longtail.files import draft_folder
 from longtail.inference.detector import Detector
 from longtail.modeling import LongTailRCNN
+from longtail.modeling.rcnn.components import unbatched_keys
+from longtail.modeling.rcnn.roi_heads import BatchedROIHeads
 from longtail.outputs import Outputs
 
 _FORMATS = {"detectron2": stock, "onnx": onnx}
@@ -32,11 +35,7 @@ def export(
     outputs.check(paths)
 
     detector = Detector.load(checkpoint, [*overrides, *_EXACT])
-    if not isinstance(detector.model, LongTailRCNN):
-        raise UserError(
-            f"Only LongTailRCNN can be exported, and MODEL.META_ARCHITECTURE of {checkpoint} is "
-            f"{detector.cfg.MODEL.META_ARCHITECTURE}."
-        )
+    _check_exportable(detector)
     bgr = check_image(detector.cfg, ImageFile.open(image).pixels() if image else None)
     expected = detect_with_source(detector, bgr)
     if not len(expected):
@@ -53,3 +52,19 @@ def export(
         for path in paths:
             outputs.move_in(draft / path.name, path)
     return len(expected)
+
+
+def _check_exportable(detector: Detector) -> None:
+    """Both formats restate how LongTailRCNN's layers are joined, so that must be unchanged."""
+    model, cfg = detector.model, detector.cfg
+    if not isinstance(model, LongTailRCNN) or type(model).detect is not LongTailRCNN.detect:
+        is_rcnn = cfg.MODEL.META_ARCHITECTURE in ("LongTailRCNN", "GeneralizedRCNN")
+        key = next(iter(unbatched_keys(cfg) if is_rcnn else ()), "MODEL.META_ARCHITECTURE")
+    elif type(model.roi_heads).score is not BatchedROIHeads.score:
+        key = "MODEL.ROI_HEADS.NAME"
+    else:
+        return
+    raise UserError(
+        f"A model with {key} {flatten(cfg)[key]} cannot be exported: it does not detect as "
+        "LongTailRCNN does."
+    )

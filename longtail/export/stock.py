@@ -23,6 +23,13 @@ from longtail.modeling.rcnn.roi_heads import BatchedROIHeads
 from longtail.structures.predictions import Predictions
 
 FILES = ("config.yaml", "model.pth", "classes.json")
+_STOCK_COMPONENTS = {
+    "MODEL.BACKBONE.NAME": ("build_resnet_fpn_backbone",),
+    "MODEL.PROPOSAL_GENERATOR.NAME": ("RPN",),
+    "MODEL.ROI_HEADS.NAME": ("StandardROIHeads", "CascadeROIHeads"),
+    "MODEL.ROI_BOX_HEAD.NAME": ("FastRCNNConvFCHead",),
+    "MODEL.ROI_BOX_HEAD.CLASSIFIER.NAME": ("Linear",),
+}
 _MAIN_ONLY = (
     "USE_FED_LOSS",
     "USE_SIGMOID_CE",
@@ -65,8 +72,12 @@ def _obstacles(detector: Detector) -> Iterator[str]:
         yield f"scoring like {model.ROI_BOX_HEAD.CLS_LOSS.NAME}'s, which is not one softmax"
     if model.ROI_BOX_HEAD.COSINE_SCALE or (model.MASK_ON and model.ROI_MASK_HEAD.COSINE_SCALE):
         yield "cosine predictors"
-    if model.BACKBONE.NAME != "build_resnet_fpn_backbone":
-        yield "timm backbones"
+    values = flatten(detector.cfg)
+    for key, names in _STOCK_COMPONENTS.items():
+        if values[key] in ("build_timm_fpn_backbone", "build_vit_pyramid_backbone"):
+            yield "timm backbones"
+        elif values[key] not in names:
+            yield f"{key} {values[key]}"
     if model.ROI_HEADS.NAME == "CascadeROIHeads" and not _is_agnostic(
         heads.last_predictor.bbox_pred
     ):
