@@ -9,8 +9,15 @@ import hotcoco
 import msgspec
 
 from longtail.data.images import MAX_PIXELS
-from longtail.data.records import NULL, Annotation, Id, Image, RunLengths, Segmentation, same_id
-from longtail.data.segmentation import as_rle, has_numbers, measure, parse_mask, respelled_mask
+from longtail.data.records import NULL, Annotation, Id, Image, RunLengths, same_id
+from longtail.data.segmentation import (
+    as_rle,
+    has_numbers,
+    is_one_polygon,
+    measure,
+    parse_mask,
+    respelled_mask,
+)
 
 _NO_MASK, _EMPTY_LIST = msgspec.Raw(), msgspec.Raw(b"[]")
 
@@ -22,7 +29,7 @@ def repair_object(
 
     Returns False if it locates nothing. Raises ValueError if it is malformed.
     """
-    mask = _repair_mask(annotation, image, repairs)
+    has_mask = _repair_mask(annotation, image, repairs)
     # CVAT, known by its "occluded" attribute, calls every painted mask a crowd.
     if annotation.iscrowd and (all_crowds or b'"occluded"' in bytes(annotation.attributes)):
         annotation.iscrowd = False
@@ -32,31 +39,38 @@ def repair_object(
     if box and len(box) != 4:
         raise ValueError(f"its bbox must be x, y, width, height, not {list(box)}")
     if not box or None in box or not math.isfinite(sum(box)):
-        if mask is None:
+        if not has_mask:
             kind = "boxes that are not finite" if box else "labels with no box or mask"
             repairs[f"{kind}, left out"] += 1
             return False
-        box = measure(mask)[0]
+        box = _measure(annotation)[0]
         repairs["boxes taken from their masks"] += 1
     if box[2] < 0 or box[3] < 0:
         x, y, width, height = box
         box = min(x, x + width), min(y, y + height), abs(width), abs(height)
         repairs["boxes of negative width or height, turned round"] += 1
     if not (annotation.area and 0 < annotation.area < math.inf):
-        annotation.area = (measure(mask)[1] if mask else 0) or box[2] * box[3]
+        annotation.area = (_measure(annotation)[1] if has_mask else 0) or box[2] * box[3]
         repairs["missing or zero areas, measured"] += 1
     if annotation.attributes is not NULL and (degrees := _rotation(annotation.attributes)):
-        box = measure(mask)[0] if mask else _enclosing_box(box, degrees)
+        box = _measure(annotation)[0] if has_mask else _enclosing_box(box, degrees)
         repairs["rotated boxes, replaced by their enclosing boxes"] += 1
     annotation.bbox = box
     return True
 
 
-def _repair_mask(annotation: Annotation, image: Image, repairs: Counter[str]) -> Segmentation:
+def _measure(annotation: Annotation) -> tuple[tuple[float, ...], float]:
+    return measure(parse_mask(annotation.segmentation) or [])
+
+
+def _repair_mask(annotation: Annotation, image: Image, repairs: Counter[str]) -> bool:
+    """Returns whether the annotation has a mask."""
     text = annotation.segmentation
     if text is NULL:
         annotation.segmentation = _NO_MASK
-        return None
+        return False
+    if is_one_polygon(text):
+        return True
     try:
         mask = parse_mask(text)
     except ValueError:
@@ -75,7 +89,7 @@ def _repair_mask(annotation: Annotation, image: Image, repairs: Counter[str]) ->
         annotation.segmentation = _NO_MASK
     elif isinstance(mask, RunLengths):
         _check_run_lengths(mask, image)
-    return mask
+    return mask is not None
 
 
 def _check_run_lengths(mask: RunLengths, image: Image) -> None:

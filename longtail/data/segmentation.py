@@ -34,6 +34,18 @@ def parse_mask(text: Any) -> Segmentation:
     return [polygon for polygon in mask if len(polygon) >= 6 and len(polygon) % 2 == 0] or None
 
 
+def is_one_polygon(text: Any) -> bool:
+    """Whether valid JSON is a list of one good polygon, judged without parsing its numbers.
+
+    That is nearly every mask, and parsing would take a third of the time to read LVIS.
+    """
+    if len(text) > MAX_POLYGON_POINTS:
+        return False
+    rest = bytes(text).translate(None, b"0123456789.- \t\r\n")
+    commas = len(rest) - len(b"[[]]")
+    return commas >= 5 and commas % 2 == 1 and rest == b"[[" + b"," * commas + b"]]"
+
+
 def has_numbers(text: Any) -> bool:
     """Whether the JSON in the buffer `text` is more than null, "" or empty brackets."""
     return re.search(rb"[0-9]", text) is not None

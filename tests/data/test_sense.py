@@ -16,6 +16,7 @@ from longtail.cli import main
 from longtail.data.cache import load_store
 from longtail.data.datasets import load_dataset
 from longtail.data.images import ImageFile
+from longtail.data.segmentation import is_one_polygon, parse_mask
 from longtail.errors import UserError
 
 WIDTH, HEIGHT = 400, 300
@@ -57,6 +58,15 @@ def outline(x, y, w, h):
 )
 def test_a_polygon_in_another_layout_is_the_same_mask(mask, load):
     assert load({"segmentation": mask}).mask(0) == [OUTLINE]
+
+
+@given(
+    st.lists(st.lists(st.floats(-99, 99) | st.sampled_from([7, "7", None]), max_size=8), max_size=2)
+)
+def test_the_quick_test_of_a_polygon_agrees_with_the_parser(mask):
+    if is_one_polygon(text := json.dumps(mask).encode()):
+        assert parse_mask(text) == mask
+    assert is_one_polygon(json.dumps([OUTLINE], indent=1).encode())
 
 
 @pytest.mark.parametrize("empty", ["[ ]", "[\n   ]", "[\n [\n ]\n ]", "{}", '""', "null"])
