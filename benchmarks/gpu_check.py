@@ -25,6 +25,14 @@ from longtail.files import atomic_write
 ROOT = Path(__file__).resolve().parents[1]
 PARTS = ("doctor", "train", "evaluate", "accuracy", "loader", "fp16", "train_batch_2", "processes")
 SEEDS = (1, 2)
+# Runs a script with compiling on, which runs as short as these would otherwise skip.
+_COMPILING = """
+import runpy, sys
+from longtail.acceleration import layers
+layers.BREAK_EVEN_PIXELS = 0
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 class Parts:
@@ -68,7 +76,7 @@ class Parts:
         recipe, jobs = self._three_stages(), []
         for (fast, seed), output in runs.items():
             own = ("FAST_PATH", fast, "SEED", seed, "OUTPUT_DIR", output)
-            command = [sys.executable, ROOT / "train_net.py", "--config-file", *recipe, *own]
+            command = [sys.executable, "-c", _COMPILING, ROOT / "train_net.py", *recipe, *own]
             jobs.append(subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL))
         for job, output in zip(jobs, runs.values(), strict=True):
             has_failed, log = job.wait(), (output / "log.txt").read_text()

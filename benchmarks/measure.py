@@ -27,6 +27,7 @@ class Measurement(NamedTuple):
     value: float
     peak_gib: float
     warm_up_seconds: float = 0.0
+    warm_up_peak_gib: float = 0.0
 
 
 def peak_gib() -> float:

@@ -93,7 +93,7 @@ def steer(boxes: Tensor, objects: Tensor, counts: Tensor) -> Tensor:
 
 
 def forget_peak_memory() -> None:
-    """Compiling, cuDNN's search and the self-check need more than the steady state does."""
+    """Compiling, cuDNN's search the self-check and captures are reported with the warm-up."""
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
@@ -111,12 +111,12 @@ def time_steps(
             step(item)
 
     with closing(load_ahead(lambda n: load(n % distinct), steps, workers, device)) as items:
-        warm_up = seconds(lambda: take(warm))
+        warm_up = seconds(lambda: take(warm)), peak_gib()
         if device.type == "cuda":
             forget_peak_memory()
             take(distinct)
         rate = cfg.SOLVER.IMS_PER_BATCH * timed / seconds(lambda: take(timed))
-    return Measurement(rate, peak_gib(), warm_up)
+    return Measurement(rate, peak_gib(), *warm_up)
 
 
 def our_training(settings: dict[str, Any], *counts: int) -> None:
@@ -207,9 +207,9 @@ def stock_training(settings: dict[str, Any], *counts: int) -> Measurement:
 
 
 def time_inference(run: Callable[[int], None], warm: int, timed: int) -> Measurement:
-    warm_up = seconds(lambda: run(warm))
+    warm_up = seconds(lambda: run(warm)), peak_gib()
     forget_peak_memory()
-    return Measurement(timed / seconds(lambda: run(timed)), peak_gib(), warm_up)
+    return Measurement(timed / seconds(lambda: run(timed)), peak_gib(), *warm_up)
 
 
 def our_inference(settings: dict[str, Any], warm: int, timed: int) -> Measurement:

@@ -56,6 +56,8 @@ class Bench:
         yield Row(f"{name}_memory", work, "GiB", ours.peak_gib, peer.peak_gib)
         if ours.warm_up_seconds and (self.on_gpu or self.rehearses):
             yield Row(f"{name}_warm_up", work, "s", ours.warm_up_seconds, peer.warm_up_seconds)
+            peaks = ours.warm_up_peak_gib, peer.warm_up_peak_gib
+            yield Row(f"{name}_warm_up_memory", work, "GiB", *peaks)
 
     def _model(self, **settings: Any) -> dict[str, Any]:
         files = {"annotations": self.inputs.annotations(2000), "weights": self.inputs.weights()}

@@ -51,9 +51,12 @@ def compiler_settings() -> Iterator[None]:
 
 
 def end_failed_capture(pool: Any) -> None:
-    """After a broken capture, the allocator goes on treating the stream as capturing."""
+    """After a broken capture, the allocator goes on treating the stream as capturing, and
+    keeps the graph's memory.
+    """
     with suppress(RuntimeError, AttributeError):  # most failures leave nothing to end
         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
 
 
 def operators_called(function: Callable[[], object]) -> set[str]:

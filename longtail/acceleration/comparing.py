@@ -14,6 +14,7 @@ from longtail.structures.nested import map_tensors, tensors_in
 # also be a few times as far from the plain one as that is from float32.
 TOLERANCE = 0.02
 ROUNDING_ALLOWANCE = 3
+_LOSS_SCALE = 2.0**14  # unscaled, a mean loss's gradients vanish in fp16, right or wrong
 
 
 class Disagreement(Exception):
@@ -120,16 +121,19 @@ def _outcome(
         outcome = {f"output {n}": x.detach() for n, x in enumerate(outputs)} | snapshot.changes()
         if differentiable := [x for x in outputs if x.requires_grad]:
             generator = torch.Generator(device).manual_seed(0)
-            weights = [
-                torch.randn(x.shape, generator=generator, device=device).to(x.dtype)
-                for x in differentiable
-            ]
+            weights = [_output_gradient(x, generator) for x in differentiable]
             with torch.autocast(device.type, enabled=False):
                 gradients = torch.autograd.grad(
                     differentiable, list(sources.values()), weights, allow_unused=True
                 )
             outcome |= {n: g for n, g in zip(sources, gradients, strict=True) if g is not None}
     return outcome
+
+
+def _output_gradient(output: Tensor, generator: torch.Generator) -> Tensor:
+    if output.dim() == 0:
+        return torch.full_like(output, _LOSS_SCALE)
+    return torch.randn(output.shape, generator=generator, device=output.device).to(output.dtype)
 
 
 def without_history(outputs: Any) -> Any:

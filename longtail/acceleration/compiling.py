@@ -20,12 +20,13 @@ from longtail.modeling.rcnn.mask_head import MaskHead
 from longtail.modeling.rcnn.rpn import BatchedRPN
 
 # Block by block, equal blocks compile once. A timm backbone is left out: a Swin's windows take
-# minutes to trace with symbolic sizes, and are traced again for new shapes.
+# minutes to trace with symbolic sizes, and are traced again for new shapes. The RPN's losses are
+# left out too: in half precision, another rounding flips signs of their L1 gradient.
 _METHODS: dict[type, tuple[str, ...]] = {
     LongTailRCNN: ("normalize",),
     CNNBlockBase: ("forward",),
     FeaturePyramidNetwork: ("top_down",),
-    BatchedRPN: ("dense", "losses"),
+    BatchedRPN: ("dense",),
     FastRCNNConvFCHead: ("forward",),
     BoxPredictor: ("batch_losses",),
     MaskHead: ("loss",),

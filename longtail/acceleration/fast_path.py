@@ -58,10 +58,10 @@ class FastPath:
 
         It changes no weight, statistic or random number.
         """
-        layers, batch = self.layers, parts[0].to(self.device)
-        if self._is_checked or not layers.names:
+        if self._is_checked or not self.layers.names:
             return
         self._is_checked = True
+        layers, batch = self.layers, parts[0].to(self.device)
         with preserving(self.model, self.device):
             if layers.kernels:
                 self._test(KERNELS, lambda: kernel_fault(self._forward, batch))

@@ -6,7 +6,7 @@ the host, and no shape depends on a tensor's values.
 """
 
 from longtail.ops.boxes import clip_boxes, encode_boxes, generalized_iou, take
-from longtail.ops.dispatch import chosen_kernels, use_kernels
+from longtail.ops.dispatch import chosen_kernels, no_autocast, use_kernels
 from longtail.ops.gradients import scale_gradient, upsample_twice
 from longtail.ops.mask_encoding import encode_masks
 from longtail.ops.mask_targets import Outlines, rasterize
@@ -29,6 +29,7 @@ __all__ = [
     "masked_mean",
     "match",
     "nms",
+    "no_autocast",
     "rasterize",
     "read_pyramid",
     "sample",

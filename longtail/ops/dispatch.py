@@ -1,4 +1,4 @@
-"""Choosing between an op's plain form and its Triton form."""
+"""Choosing between an op's plain form and its Triton form, and its precision."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,3 +40,8 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 def runs_triton(device: torch.device) -> bool:
     return capability(device) >= (7, 0) and find_spec("triton") is not None
+
+
+def no_autocast(x: torch.Tensor) -> torch.autocast:
+    """Within it, ops on `x`'s device compute in the types of their inputs."""
+    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)

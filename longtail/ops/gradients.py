@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from longtail.ops.dispatch import no_autocast
+
 
 def scale_gradient(x: Tensor, factor: Tensor | float) -> Tensor:
     """`x` itself, whose gradient is multiplied on the way back."""
@@ -14,9 +16,10 @@ def scale_gradient(x: Tensor, factor: Tensor | float) -> Tensor:
 
 def upsample_twice(x: Tensor) -> Tensor:
     """Nearest-neighbour upsampling of maps [B, C, H, W]."""
-    if torch.compiler.is_compiling():
-        return _UpsampleTwice.apply(x)
-    return F.interpolate(x, scale_factor=2.0)
+    with no_autocast(x):  # which on a GPU would widen the maps to float32
+        if torch.compiler.is_compiling():
+            return _UpsampleTwice.apply(x)
+        return F.interpolate(x, scale_factor=2.0)
 
 
 class _UpsampleTwice(torch.autograd.Function):

@@ -119,7 +119,7 @@ class BoxPredictor(nn.Module):
     def deltas(self, x: Tensor, classes: Tensor) -> Tensor:
         """[B, N, 4] from `x` [B, N, D], by the regressors of `classes` [B, N] or [B, 1] alone."""
         rows = x.reshape(classes.numel(), -1, x.shape[-1]).float()
-        with _full_precision(x):
+        with ops.no_autocast(x):
             return self.bbox_pred(rows, classes.flatten()).view(*x.shape[:2], 4)
 
     def move(self, x: Tensor, boxes: Tensor, classes: Tensor, sizes: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ class BoxPredictor(nn.Module):
 
     def move_for_every_class(self, x: Tensor, boxes: Tensor, sizes: Tensor) -> Tensor:
         """The same as [B, N, C, 4]."""
-        with _full_precision(x):
+        with ops.no_autocast(x):
             deltas = self.bbox_pred.for_every_class(x.float())
         return self._moved(deltas, boxes, sizes).unflatten(1, (x.shape[1], -1))
 
@@ -138,7 +138,7 @@ class BoxPredictor(nn.Module):
 
     def scores(self, x: Tensor) -> Tensor:
         """[B, N, C], calibrated by NorCal (Pan et al., 2021) if it is on."""
-        with _full_precision(x):  # half-precision scores would tie
+        with ops.no_autocast(x):  # half-precision scores would tie
             scores = self.classification.scores(self.cls_score(x.float()))
         if self.calibration is None:
             return scores
@@ -208,7 +208,3 @@ class BoxPredictor(nn.Module):
         found = self.detect(pad(list(x.split(lengths))), pad(boxes), scores, sizes)
         instances = [found.instances(i, p.image_size) for i, p in enumerate(proposals)]
         return instances, [found.proposal[i, keep] for i, keep in enumerate(found.valid)]
-
-
-def _full_precision(x: Tensor) -> torch.autocast:
-    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
