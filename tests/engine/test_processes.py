@@ -96,7 +96,7 @@ def test_checking_and_scoring_never_import_torch(smoke_run, shapes):
         subprocess.run([sys.executable, "-c", code, *arguments], check=True, capture_output=True)
 
 
-RANKS = ROOT / "tests" / "each_rank.py"
+RANKS = ROOT / "tests" / "engine" / "each_rank.py"
 DISTRIBUTED = {
     "SOLVER.IMS_PER_BATCH": 4,
     "SOLVER.ACCUMULATE": 2,
