@@ -11,7 +11,7 @@ from longtail.modeling import DetectionModel
 PACKAGE = ROOT / "longtail"
 # Each may import only from those before it.
 ORDER = [
-    *("errors", "names", "files", "outputs", "console", "registry", "drawing"),
+    *("errors", "names", "files", "garbage", "outputs", "console", "registry", "drawing"),
     *("torch_private", "distributed"),
     *("config", "ops", "structures", "data", "modeling", "evaluation", "acceleration"),
     *("checkpoint", "inference", "mosaicos", "check", "engine", "report", "export", "training"),

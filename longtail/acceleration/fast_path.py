@@ -19,10 +19,11 @@ from longtail.acceleration.comparing import (
     running_buffers,
 )
 from longtail.acceleration.device import autocast
-from longtail.acceleration.graphs import Shape, StaticBatches, no_garbage_collection
+from longtail.acceleration.graphs import Shape, StaticBatches
 from longtail.acceleration.kernel_check import kernel_fault
 from longtail.acceleration.layers import COMPILED, GRAPHS, KERNELS, Layers
 from longtail.distributed import GradientBuffer
+from longtail.garbage import without_gc
 from longtail.modeling.interface import DetectionModel, Losses
 from longtail.structures.batch import Batch
 
@@ -168,7 +169,7 @@ class FastPath:
         assert self.layers.capture
         other = _scrambled(batch.to(self.device))
         expected = self._outcome(partial(self._backward, self._static(other), num_parts))
-        with preserving(self.model, self.device), no_garbage_collection():
+        with preserving(self.model, self.device), without_gc():
             replay = self.layers.capture(partial(self._backward, self._static(batch), num_parts))
         self._static(other)
         require_agreement(

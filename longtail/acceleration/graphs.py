@@ -1,9 +1,7 @@
 """CUDA graphs: capturing a function, and keeping its inputs at fixed addresses."""
 
-import gc
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -103,15 +101,3 @@ class CudaCapture:
             return {name: value.clone() for name, value in outputs.items()}
 
         return replay
-
-
-@contextmanager
-def no_garbage_collection() -> Iterator[None]:
-    """A collection may free another graph or an event, which breaks a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

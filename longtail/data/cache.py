@@ -10,8 +10,8 @@ from longtail.data.building import build_store
 from longtail.data.cache_entries import entry_folder, filling
 from longtail.data.formats import Split, find_split
 from longtail.data.formats.base import Subset
-from longtail.data.records import without_gc
 from longtail.data.store import Store
+from longtail.garbage import without_gc
 
 _LAYOUT_VERSION = 2  # raise it when the store, a reader or a repair changes
 _WORTH_CACHING = 2**20  # bytes

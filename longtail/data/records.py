@@ -1,10 +1,7 @@
 """COCO's records, as loosely as exports write them. Every format is read into these."""
 
 import codecs
-import gc
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -57,18 +54,6 @@ class RunLengths(Struct, gc=False):
 
 
 Segmentation = list[list[float]] | RunLengths | None
-
-
-@contextmanager
-def without_gc() -> Iterator[None]:
-    """Making millions of records sets the cycle collector off again and again, to find nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def read_json(path: Path, kind: type[T], description: str) -> T:

@@ -28,14 +28,15 @@ class Cluster:
     url: str = "auto"
 
 
-def launch(job: Callable[[], None], cluster: Cluster, on_gpus: bool) -> None:
+def launch(job: Callable[[], object], cluster: Cluster, on_gpus: bool) -> None:
     """Runs `job` in every process. Under torchrun, this process is one of them already."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return _join(job, "env://", on_gpus)
     if min(cluster.per_machine, cluster.machines) < 1 or cluster.machine_rank >= cluster.machines:
         raise UserError("--num-gpus and --num-machines must be 1 or more, and --machine-rank less.")
     if cluster.per_machine * cluster.machines == 1:
-        return job()
+        job()
+        return
     if on_gpus and cluster.per_machine > torch.cuda.device_count():
         raise UserError(f"--num-gpus is over this machine's {torch.cuda.device_count()} GPUs.")
     if cluster.url == "auto" and cluster.machines > 1:
@@ -60,7 +61,9 @@ def launch(job: Callable[[], None], cluster: Cluster, on_gpus: bool) -> None:
         raise UserError(f"{error.msg.capitalize()}. --resume continues the run.") from error
 
 
-def _child(index: int, job: Callable[[], None], cluster: Cluster, url: str, on_gpus: bool) -> None:
+def _child(
+    index: int, job: Callable[[], object], cluster: Cluster, url: str, on_gpus: bool
+) -> None:
     os.environ["LOCAL_RANK"] = str(index)
     os.environ["RANK"] = str(cluster.machine_rank * cluster.per_machine + index)
     os.environ["WORLD_SIZE"] = str(cluster.machines * cluster.per_machine)
@@ -69,7 +72,7 @@ def _child(index: int, job: Callable[[], None], cluster: Cluster, url: str, on_g
     _join(job, url, on_gpus)
 
 
-def _join(job: Callable[[], None], url: str, on_gpus: bool) -> None:
+def _join(job: Callable[[], object], url: str, on_gpus: bool) -> None:
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if on_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))

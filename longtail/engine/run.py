@@ -71,8 +71,10 @@ def run_stages(cfg: CfgNode, resume: bool, writers: Sequence[EventWriter]) -> No
         _resolve(cfg, data, weights, checkpoint)
         if checkpoint:
             resuming.check_continues(cfg, data.digests, checkpoint)
-        stages = _prepare(cfg, data, outputs, events)
+        stages = _make_stages(cfg, data, outputs, events)
         first = [stage.name for stage in stages].index(checkpoint["stage"]) if checkpoint else 0
+        for stage in stages[first:]:
+            stage.prepare()
         if comm.is_main_process():
             _check_before_training(stages, first)
         final = _run(stages, first, weights, checkpoint)
@@ -126,7 +128,7 @@ def _resolve_losses(cfg: CfgNode, data: RunData) -> None:
     cfg.freeze()
 
 
-def _prepare(cfg: CfgNode, data: RunData, outputs: Outputs, writers: Writers) -> list[StageRun]:
+def _make_stages(cfg: CfgNode, data: RunData, outputs: Outputs, writers: Writers) -> list[StageRun]:
     device, stages = choose_device(cfg), list[StageRun]()
     for number, (name, own) in enumerate(stages_of(cfg)):
         _resolve_losses(own, data)

@@ -40,8 +40,6 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class StageRun:
-    """Making one checks all that the stage will need, so a run makes them all before it trains."""
-
     number: int
     name: str
     cfg: CfgNode
@@ -52,13 +50,17 @@ class StageRun:
     writers: Writers
 
     def __post_init__(self) -> None:
-        cfg, self.classes, self.outputs = self.cfg, self.data.classes, self.evaluator.outputs
+        self.classes, self.outputs = self.data.classes, self.evaluator.outputs
         self.folder = self.outputs.folder / self.name
-        self.length, self.files = cfg.SOLVER.MAX_ITER, StageCheckpoints(self.folder)
+        self.length, self.files = self.cfg.SOLVER.MAX_ITER, StageCheckpoints(self.folder)
         self.best = BestCheckpoint(self.folder, self.evaluator)
+        self._unused_models: list[DetectionModel] = []
+
+    def prepare(self) -> None:
+        """Builds what training will need. A run prepares all stages first, to find any mistake."""
+        cfg = self.cfg
         self._warn_of_short_schedule()
-        # Built now, so that a late stage's mistake stops the run at once. `model` hands it over.
-        self._unused_models = [self._build()]
+        self._unused_models.append(self._build())
         self.batches = self.data.batches(cfg, self.number, self._unused_models[0].size_divisibility)
         if self.labelling_method == "lore":
             check_classifier(cfg.PSEUDO_LABELS.LORE.CLASSIFIER)

@@ -15,11 +15,12 @@ import hotcoco
 import msgspec
 import numpy as np
 
-from longtail.data.records import RunLengths, without_gc
+from longtail.data.records import RunLengths
 from longtail.data.segmentation import as_rle
 from longtail.data.store import Store, owners
 from longtail.errors import UserError
 from longtail.evaluation.results import MasksInFile
+from longtail.garbage import without_gc
 from longtail.structures.predictions import Predictions
 
 _DETECTIONS_AT_ONCE = 60_000

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longtail.data.records import without_gc
 from longtail.evaluation.matching import Task, evaluate
+from longtail.garbage import without_gc
 
 RECALLS = np.linspace(0, 1, 101)
 THRESHOLDS = 10

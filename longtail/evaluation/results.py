@@ -12,12 +12,13 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
-from longtail.data.records import NULL, Id, Image, same_id, standard_json, without_gc
+from longtail.data.records import NULL, Id, Image, same_id, standard_json
 from longtail.data.segmentation import has_numbers, measure, parse_mask
 from longtail.data.store import Store
 from longtail.errors import UserError
 from longtail.evaluation.result_ids import LEFT_OUT, Places
 from longtail.files import atomic_write
+from longtail.garbage import without_gc
 from longtail.structures.classes import Category
 from longtail.structures.predictions import Predictions
 
