@@ -176,12 +176,16 @@ class _PythonTag(Exception):
     """Holds the tag's name and its line."""
 
 
+def _as_list(loader: "_Loader", node: Any) -> list[Any]:
+    return loader.construct_sequence(node)
+
+
 def _refuse_python(_: yaml.SafeLoader, name: str, node: yaml.Node) -> None:
     raise _PythonTag(name, node.start_mark.line + 1)
 
 
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _refuse_python)
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _as_list)
 
 
 def _parse_yaml(text: str | bytes, source: str) -> Any:
