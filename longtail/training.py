@@ -15,7 +15,7 @@ from detectron2.utils.events import EventWriter
 
 from longtail.checkpoint import run_folder
 from longtail.checkpoint.moving import follow_run
-from longtail.config import apply_overrides, flatten, load_config, validate
+from longtail.config import apply_overrides, editable_copy, flatten, load_config, validate
 from longtail.config.loading import recipes
 from longtail.console import logging_to_terminal
 from longtail.data import formats
@@ -57,7 +57,7 @@ def train(
     pairs = [part for pair in (overrides or {}).items() for part in pair]
     with logging_to_terminal():
         if isinstance(config, CfgNode):
-            job = Job(apply_overrides(config.clone(), pairs), resume)
+            job = Job(apply_overrides(editable_copy(config), pairs), resume)
         elif is_dataset(name := os.fspath(config)):
             job = Job.for_dataset(name, None, pairs, resume)
         else:

@@ -5,6 +5,7 @@ from longtail.config.keys import add_check, add_keys
 from longtail.config.loading import (
     apply_overrides,
     as_dict,
+    editable_copy,
     flatten,
     from_dict,
     load_config,
@@ -19,6 +20,7 @@ __all__ = [
     "add_keys",
     "apply_overrides",
     "as_dict",
+    "editable_copy",
     "flatten",
     "from_dict",
     "get_cfg",

@@ -32,6 +32,13 @@ def load_config(name: str, overrides: Sequence[Any] = ()) -> CfgNode:
     return apply_overrides(cfg, overrides)
 
 
+def editable_copy(cfg: CfgNode) -> CfgNode:
+    """A clone that is not frozen."""
+    copy = cfg.clone()
+    copy.defrost()
+    return copy
+
+
 def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> CfgNode:
     if len(overrides) % 2:
         raise UserError(f"Overrides are KEY VALUE pairs, and {overrides[-1]!r} has no value.")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from detectron2.config import CfgNode
 
-from longtail.config.loading import flatten, set_key
+from longtail.config.loading import editable_copy, flatten, set_key
 
 logger = logging.getLogger(__name__)
 
@@ -19,8 +19,7 @@ def stages_of(cfg: CfgNode) -> list[Stage]:
     """Each stage overrides the run's config, not the stage before it."""
     stages = []
     for name, overrides in (cfg.STAGES or {"train": {}}).items():
-        own = cfg.clone()
-        own.defrost()
+        own = editable_copy(cfg)
         own.STAGES.clear()
         for key, value in flatten(overrides).items():
             set_key(own, key, value)

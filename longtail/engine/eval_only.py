@@ -15,7 +15,7 @@ from longtail.checkpoint.models import adopt_settings, load_model
 from longtail.checkpoint.provenance import Evaluation
 from longtail.checkpoint.resume import latest_checkpoint
 from longtail.checkpoint.weight_files import Weights, from_checkpoint, read_weights
-from longtail.config import as_dict, from_dict, stages_of
+from longtail.config import as_dict, editable_copy, from_dict, stages_of
 from longtail.data.datasets import Dataset, count_classes, load_dataset, open_annotations
 from longtail.engine.data_checks import check_test_set, find_overlap
 from longtail.engine.evaluator import Evaluator
@@ -37,7 +37,7 @@ def eval_only(cfg: CfgNode, resume: bool = False) -> Path:
 
     Returns the folder that the results are in.
     """
-    cfg, folder = cfg.clone(), evaluation_folder(Path(cfg.OUTPUT_DIR).expanduser())
+    cfg, folder = editable_copy(cfg), evaluation_folder(Path(cfg.OUTPUT_DIR).expanduser())
     weights = _weights(cfg, resume)
     adopt_settings(cfg, weights)
     if weights.config and not weights.config["MODEL"]["MASK_ON"]:

@@ -14,7 +14,7 @@ from longtail.acceleration.device import uses_gpus
 from longtail.check import check
 from longtail.checkpoint import run_folder
 from longtail.checkpoint.moving import follow_run
-from longtail.config import apply_overrides, from_dict, load_config
+from longtail.config import apply_overrides, editable_copy, from_dict, load_config
 from longtail.data.formats.discovery import parse_name
 from longtail.data.splits import train_and_val
 from longtail.errors import UserError, some
@@ -50,7 +50,7 @@ class OwnData:
 
     def prepare(self) -> CfgNode:
         """Checks the data, and returns the config with its splits. Every process calls it."""
-        cfg = self.cfg.clone()
+        cfg = editable_copy(self.cfg)
         data, names = cfg.DATASETS, (self.dataset, *cfg.DATASETS.TEST)
         if comm.is_main_process():
             if not self.is_resumed:

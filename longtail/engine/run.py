@@ -24,7 +24,7 @@ from longtail.checkpoint.weight_files import (
     read_file,
     read_weights,
 )
-from longtail.config import as_dict, stages_of
+from longtail.config import as_dict, editable_copy, stages_of
 from longtail.config.stages import drop_optional_mosaics
 from longtail.engine.data_checks import (
     check_object_centric_images,
@@ -44,8 +44,7 @@ logger = logging.getLogger(__name__)
 
 def run_stages(cfg: CfgNode, resume: bool, writers: Sequence[EventWriter]) -> None:
     """Runs a validated config in its OUTPUT_DIR."""
-    cfg, folder = cfg.clone(), Path(cfg.OUTPUT_DIR).expanduser()
-    cfg.defrost()
+    cfg, folder = editable_copy(cfg), Path(cfg.OUTPUT_DIR).expanduser()
     with (
         run_folder.writing_to(folder, comm.is_main_process()) as outputs,
         writing_events(writers) as events,

@@ -20,7 +20,7 @@ from longtail.checkpoint.saving import (
     save_checkpoint,
 )
 from longtail.checkpoint.weight_files import FINAL, Weights, from_checkpoint
-from longtail.config import apply_overrides
+from longtail.config import apply_overrides, editable_copy
 from longtail.engine.best import BestCheckpoint
 from longtail.engine.evaluator import Evaluator
 from longtail.engine.loop import seed_torch, train_stage
@@ -119,8 +119,7 @@ class StageRun:
             return
         if not weights:
             raise UserError(f"INPUT.MOSAIC.BOXES {method} needs a stage before, or MODEL.WEIGHTS.")
-        cfg = apply_overrides(their_cfg.clone(), LABELLING_OVERRIDES)
-        cfg.defrost()
+        cfg = apply_overrides(editable_copy(their_cfg), LABELLING_OVERRIDES)
         cfg.PSEUDO_LABELS = self.cfg.PSEUDO_LABELS
         model = load_model(cfg, weights, self.classes, self.device)
         images, output = self.data.object_centric(self.cfg), self.folder / run_folder.PSEUDO_LABELS
@@ -133,7 +132,7 @@ class StageRun:
             labels = self.folder / run_folder.PSEUDO_LABELS
             if checkpoint:
                 self.data.follow_moved_labels(labels, cfg)
-            labelled = apply_overrides(cfg.clone(), ["INPUT.MOSAIC.BOXES", labels])
+            labelled = apply_overrides(editable_copy(cfg), ["INPUT.MOSAIC.BOXES", labels])
             self.batches = self.data.batches(labelled, self.number, self.batches.size_divisibility)
         comm.synchronize()  # everyone has read the checkpoint
         if comm.is_main_process():

@@ -23,7 +23,7 @@ from detectron2.utils.events import EventStorage, get_event_storage
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from longtail.config import flatten, get_cfg
+from longtail.config import editable_copy, flatten, get_cfg
 from longtail.errors import UserError
 from longtail.modeling.interface import DetectionModel, Losses
 from longtail.modeling.rcnn.components import unbatched_keys
@@ -61,8 +61,7 @@ _BATCHED_KEYS = (
 class StockModel(DetectionModel):
     def __init__(self, kind: type, cfg: CfgNode, classes: Classes) -> None:
         super().__init__()
-        cfg = cfg.clone()
-        cfg.defrost()
+        cfg = editable_copy(cfg)
         if cfg.MODEL.RETINANET.NUM_CLASSES not in (80, len(classes)):  # 80 is its default
             raise UserError(f"Leave MODEL.RETINANET.NUM_CLASSES out: the data has {len(classes)}.")
         cfg.MODEL.ROI_HEADS.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = len(classes)
