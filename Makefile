@@ -18,7 +18,7 @@ demo: $(READY)
 	PATH="$(CURDIR)/.conda/bin:$$PATH" $(PYTHON) -m longtail.demo output/demo
 
 test: $(READY)
-	$(PYTHON) -m pytest
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 2 --dist loadgroup
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .

@@ -20,6 +20,14 @@ settings.load_profile("quick")
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps a file's tests in one process, and all that share the slowest fixture."""
+    slow = {item.path for item in items if "learned_run" in item.fixturenames}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("learned" if item.path in slow else item.path.stem))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no GPU")

@@ -240,5 +240,5 @@ def test_the_mosaic_command_writes_a_dataset(shapes, tmp_path, capsys):
         read_json(tmp_path / "out" / "annotations.json")["categories"]
         == read_json(shapes / "train.json")["categories"]
     )
-    with pytest.raises(SystemExit):
-        main(arguments)
+    main(arguments)  # its own earlier output is replaced
+    assert len(load_dataset(str(tmp_path / "out" / "annotations.json"))) == 9
