@@ -11,7 +11,7 @@ from longtail.errors import UserError, some
 from longtail.modeling import DetectionModel, build_model
 from longtail.structures.classes import Classes
 
-_SCORING = ("CLS_LOSS.NAME", "CLASSIFIER.NAME", "COSINE_SCALE", "BAGS.BIN_EDGES")
+_SCORING = ("CLS_LOSS.NAME", "HEAD.CLASSIFIER.NAME", "COSINE_SCALE", "BAGS.BIN_EDGES")
 
 
 def adopt_settings(cfg: CfgNode, weights: Weights) -> None:

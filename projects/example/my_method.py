@@ -35,7 +35,8 @@ class Focal(ClassificationLoss):
 
     def forward(self, logits: Tensor, labels: Labels) -> Tensor:
         errors = F.cross_entropy(logits, labels.classes, reduction="none")
-        return labels.mean((1 - (-errors).exp()) ** self.gamma * errors)
+        doubt = (1 - (-errors).exp()).clamp(min=1e-6)  # a root has no gradient at 0
+        return labels.mean(doubt**self.gamma * errors)
 
     def scores(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)[..., :-1]

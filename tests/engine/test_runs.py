@@ -93,7 +93,7 @@ def test_eval_only_refuses_missing_or_mismatched_weights(
         ({"DATASETS.TRAIN": "()"}, "DATASETS.TRAIN is empty"),
         ({"DATASETS.TRAIN": "lvis_v1_trian"}, "Did you mean lvis_v1_train"),
         ({"DATASETS.TEST": "gone.json"}, "gone.json"),
-        ({"DATASETS.IMAGE_ROOT": "nowhere"}, "not in nowhere"),
+        ({"DATASETS.IMAGE_ROOT": "nowhere"}, "nowhere: train_00001.jpg"),
         (
             {"DATASETS.OBJECT_CENTRIC": "", "STAGES.mosaic.INPUT.MOSAIC.OPTIONAL": False},
             "DATASETS.OBJECT_CENTRIC",
