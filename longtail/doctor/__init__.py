@@ -13,8 +13,10 @@ import tempfile
 import time
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import NamedTuple
 
+FINDINGS = "findings.txt"
 _PACKAGES = ("longtail", "torch", "torchvision", "detectron2", "triton", "timm", "numpy")
 _TIMEOUT_SECONDS = 480
 
@@ -81,18 +83,25 @@ def _passes(check: Check) -> bool:
 def _run(function: str, folder: str) -> str | None:
     """Prints the check's findings. Returns the end of its log if it fails."""
     command = [sys.executable, "-m", "longtail.doctor.checks", function, folder]
-    pipes = subprocess.PIPE
-    child = subprocess.Popen(command, stdout=pipes, stderr=pipes, text=True, start_new_session=True)
+    # Libraries write to standard output too, so the findings go to a file.
+    findings = Path(folder, FINDINGS)
+    findings.touch()
+    child = subprocess.Popen(
+        command,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
     try:
-        findings, log = child.communicate(timeout=_TIMEOUT_SECONDS)
+        _, log = child.communicate(timeout=_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
         return f"It had not finished after {_TIMEOUT_SECONDS} s."
     finally:
         if child.poll() is None:
             os.killpg(child.pid, signal.SIGKILL)
-    for line in findings.splitlines():
-        if not line.startswith("[Gloo]"):
-            print(f"  {line}")
+    for line in findings.read_text().splitlines():
+        print(f"  {line}")
     if child.returncode < 0:
         return f"It died of {signal.Signals(-child.returncode).name}."
     ending = "\n    ".join(log.splitlines()[-6:]) or f"It exited with {child.returncode}."

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from torchvision.ops import nms
 from longtail.acceleration.device import choose_device, choose_precision, unusable_gpu
 from longtail.config import load_config, stages_of
 from longtail.data.synthetic import write_dataset
+from longtail.doctor import FINDINGS
 from longtail.engine.launch import Cluster, launch
 from longtail.engine.run_data import RunData
 from longtail.engine.step import training_step
@@ -101,4 +103,6 @@ def two_processes(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](Path(sys.argv[2]))
+    scratch = Path(sys.argv[2])
+    with (scratch / FINDINGS).open("w", buffering=1) as file, redirect_stdout(file):
+        globals()[sys.argv[1]](scratch)
