@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import models
@@ -43,7 +44,7 @@ def main() -> None:
         return time_it(lambda: rows.append(shares(work)))
 
     models.seconds = profiled
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
         inputs = Workloads(Path(folder), None, None)
         files = {"annotations": str(inputs.annotations(2000)), "weights": str(inputs.weights())}
         models.our_training(files | {"rehearses": False}, 3, 1, 2)
