@@ -30,8 +30,8 @@ FOREST = yaml.safe_load((PROJECTS / "forest_rcnn/forest_rcnn.yaml").read_text())
 
 
 @pytest.fixture(scope="module", autouse=True)
-def imported():
-    """Their keys are taken out afterwards, or every later checkpoint would have them."""
+def imported(smoke_run):
+    """Their keys come after the shared run is made and go afterwards, so no other run has them."""
     get_cfg()  # adds the shipped components' keys
     before = [(added, dict(added)) for added in (ADDED_KEYS, ADDED_CHECKS)]
     import_project("simcal/simcal.py")
