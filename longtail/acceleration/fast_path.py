@@ -83,8 +83,8 @@ class FastPath:
     def __call__(self, parts: Sequence[Batch]) -> Losses:
         """The mean losses of this process's `parts`, on the device."""
         self.check(parts)
-        self._free_dropped_graphs()
         self._capture_new_shapes(parts)
+        self._free_dropped_graphs()
         losses = self._accumulate_or_fall_back(parts)
         if self.gradients:
             self.gradients.sum_over_processes()
@@ -162,7 +162,6 @@ class FastPath:
             is_due = self._sightings[shape] > SIGHTINGS_BEFORE_CAPTURE and shape not in self.replays
             if is_due and self.layers.capture and len(self.replays) < MAX_GRAPHS:
                 self._drop_on_fault(GRAPHS, partial(self._capture, part, len(parts)))
-        self._free_dropped_graphs()
 
     def _capture(self, batch: Batch, num_parts: int) -> None:
         """Keeps a graph for the batch's shape if, on other data, it agrees with a plain pass."""
