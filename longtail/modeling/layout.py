@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 # oneDNN's weight gradient for a strided 1×1 convolution overruns a buffer if the input is
-# channels-last and narrower than one vector register (oneDNN issue 6035).
+# channels-last and narrower than one vector register.
 _MIN_SAFE_CHANNELS = 16
 
 
