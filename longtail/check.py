@@ -12,9 +12,9 @@ from longtail.data.datasets import count_classes, inspect_images, with_images
 from longtail.data.formats import Split, find_splits
 from longtail.data.image_names import find_images, image_folder
 from longtail.data.images import BrokenImage, ImageFile
+from longtail.data.object_centric import find_object_centric
 from longtail.data.store import Store
 from longtail.errors import UserError, some
-from longtail.mosaicos.object_centric import find_object_centric
 from longtail.structures.classes import FREQUENCY_GROUPS, Category
 
 

@@ -55,7 +55,7 @@ def build_batches(
 
     streams = []
     if num_mosaics < size:
-        scenes = _build_scenes(cfg, datasets, classes)
+        scenes = build_scenes(cfg, datasets, classes)
         streams.append(stream(0, scenes, build_sampler(cfg, scenes).epoch, size - num_mosaics))
         learns_masks = cfg.MODEL.MASK_ON and "mask" in cfg.MODEL.LOSSES
         scenes.with_masks = learns_masks or streams[0].pipeline.needs_masks
@@ -64,7 +64,7 @@ def build_batches(
     return TrainingBatches(streams, size_divisibility, comm.get_rank(), world, parts, by_stream)
 
 
-def _build_scenes(cfg: CfgNode, datasets: Sequence[Dataset], classes: Classes) -> Scenes:
+def build_scenes(cfg: CfgNode, datasets: Sequence[Dataset], classes: Classes) -> Scenes:
     labels, groups = object_labels(datasets, classes.names), cfg.DATASETS.TRAIN_GROUPS
     labels[~np.isin(classes.frequencies, list(groups))[labels]] = -1
     if shots := cfg.DATASETS.TRAIN_SHOTS:

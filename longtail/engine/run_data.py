@@ -20,9 +20,9 @@ from longtail.data.datasets import Dataset, all_categories, count_classes, load_
 from longtail.data.formats import split_name
 from longtail.data.image_names import find_images
 from longtail.data.loader import TrainingBatches
-from longtail.errors import UserError
+from longtail.data.object_centric import ObjectCentric, find_object_centric, new_categories
+from longtail.errors import UserError, some
 from longtail.mosaicos.mosaic import Mosaics
-from longtail.mosaicos.object_centric import ObjectCentric, find_object_centric
 from longtail.mosaicos.tiles import Tiles, choose_tiles
 from longtail.structures.classes import FREQUENCY_GROUPS
 
@@ -58,6 +58,15 @@ def fit_caps_to(cfg: CfgNode, datasets: Sequence[Dataset]) -> None:
     fit_caps(cfg, max_objects, any(store.is_federated for store in stores))
 
 
+def shows_object_centric(cfg: CfgNode) -> bool:
+    """Whether the model is shown object-centric images one by one, and not only in mosaics."""
+    return bool(cfg.INPUT.OBJECT_CENTRIC_SIZE and cfg.DATASETS.OBJECT_CENTRIC)
+
+
+def uses_object_centric(cfg: CfgNode) -> bool:
+    return bool(cfg.INPUT.MOSAIC.SHARE) or shows_object_centric(cfg)
+
+
 class RunData:
     """The datasets of all stages, each opened once, and the classes that they define."""
 
@@ -74,7 +83,16 @@ class RunData:
             raise UserError("DATASETS.TRAIN is empty. Give it a dataset's name or annotation file.")
         stores = {name: self._open(name, root).store for name, root in names}
         own = [stores[name] for name in counted if name in stores] or list(stores.values())
-        self.classes = count_classes(own, all_categories(list(stores.values())))
+        categories = all_categories(list(stores.values()))
+        for _, cfg in stages:
+            if cfg.DATASETS.ADD_CLASSES and (
+                new := new_categories(cfg.DATASETS.OBJECT_CENTRIC, categories)
+            ):
+                logger.info(
+                    f"Classes with no boxes, from their folders: {some([c.name for c in new])}."
+                )
+                categories += new
+        self.classes = count_classes(own, categories)
         self.was_repaired = any(store.repairs for store in own)
         groups = self.classes.frequencies
         counts = (f"{groups.count(group):,} {name}" for group, name in FREQUENCY_GROUPS.items())
@@ -103,7 +121,7 @@ class RunData:
             mosaic = cfg.INPUT.MOSAIC
             if mosaic.SHARE and mosaic.BOXES.endswith(".json"):
                 own["INPUT.MOSAIC.BOXES"] = of_annotations((mosaic.BOXES,), "")
-            elif mosaic.SHARE:
+            elif uses_object_centric(cfg):
                 images = self.object_centric(cfg)
                 labels = np.array(self.classes.names, object)[images.labels].tolist()
                 own["DATASETS.OBJECT_CENTRIC"] = digest_of_labelled_images(images.paths, labels)
@@ -115,9 +133,9 @@ class RunData:
         sources: dict[Hashable, np.ndarray] = {}
         for _, cfg in self._stages[: stage_number + 1]:
             sources |= {(d.name, cfg.DATASETS.IMAGE_ROOT): d.paths for d in self.train(cfg)}
-            if cfg.INPUT.MOSAIC.SHARE:
+            if uses_object_centric(cfg):
                 key = cfg.DATASETS.OBJECT_CENTRIC, cfg.INPUT.MOSAIC.BOXES
-                sources[key] = self.mosaic_images(cfg)
+                sources[key] = self.object_centric_paths(cfg)
         cfg, overlaps = self._stages[stage_number].cfg, []
         for test in self.test(cfg):
             known = self._shared.setdefault((test.name, cfg.DATASETS.IMAGE_ROOT), {})
@@ -126,8 +144,8 @@ class RunData:
             overlaps.append(np.any([known[source] for source in sources], axis=0))
         return overlaps
 
-    def mosaic_images(self, cfg: CfgNode) -> np.ndarray:
-        """The paths of the images that the stage's mosaics are made of."""
+    def object_centric_paths(self, cfg: CfgNode) -> np.ndarray:
+        """Those that the stage shows, or makes its mosaics of."""
         if cfg.INPUT.MOSAIC.BOXES.endswith(".json"):
             return self._open(cfg.INPUT.MOSAIC.BOXES, "").paths
         return self.object_centric(cfg).paths

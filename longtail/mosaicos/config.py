@@ -10,7 +10,8 @@ from longtail.names import BOX_SOURCES
 
 add_keys(
     {
-        "DATASETS": {"OBJECT_CENTRIC": (), "OBJECT_CENTRIC_EXCLUDE": ()},
+        "DATASETS": {"OBJECT_CENTRIC": (), "OBJECT_CENTRIC_EXCLUDE": (), "ADD_CLASSES": False},
+        "INPUT.OBJECT_CENTRIC_SIZE": 0,
         "INPUT.MOSAIC": {
             "SHARE": 0.0,
             "GRID": (2, 2),
@@ -47,6 +48,7 @@ _LIMITS = {
     "INPUT.MOSAIC.GRID": Limit("rows and columns", lambda grid: len(grid) == 2 and min(grid) > 0),
     "INPUT.MOSAIC.SHARE": FRACTION,
     "INPUT.MOSAIC.TEACH": one_of("all", "classifier"),
+    "INPUT.OBJECT_CENTRIC_SIZE": NOT_NEGATIVE,
     "PSEUDO_LABELS.LORE.CLASSIFIER.BASE_LR": NOT_NEGATIVE,
     "PSEUDO_LABELS.LORE.CLASSIFIER.EPOCHS": POSITIVE,
     "PSEUDO_LABELS.LORE.CLASSIFIER.IMS_PER_BATCH": POSITIVE,

@@ -16,13 +16,13 @@ from longtail.data.coco_file import CocoFile, read_header
 from longtail.data.datasets import load_dataset
 from longtail.data.formats import split_name
 from longtail.data.images import Size, SkippedImages
+from longtail.data.object_centric import class_folders, find_object_centric
 from longtail.data.stream import Stream
 from longtail.data.transforms import Pipeline, ResizeShortestEdge
 from longtail.data.workers import load_ahead
 from longtail.drawing import contact_sheet, decode_own_jpeg, draw_labels, encode_image
 from longtail.errors import UserError
 from longtail.mosaicos.mosaic import Mosaics
-from longtail.mosaicos.object_centric import class_folders, find_object_centric
 from longtail.mosaicos.tiles import FixedTiles, LabelledTiles, Tiles, fixed_boxes
 from longtail.outputs import Outputs
 from longtail.structures.classes import Category

@@ -9,8 +9,8 @@ import numpy as np
 
 from longtail.data.datasets import Dataset, load_dataset, object_labels
 from longtail.data.images import ImageFile
+from longtail.data.object_centric import ObjectCentric
 from longtail.errors import UserError
-from longtail.mosaicos.object_centric import ObjectCentric
 from longtail.names import BOX_SOURCES
 
 

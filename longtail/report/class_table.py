@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from longtail.data.object_centric import ObjectCentric
 from longtail.evaluation.scoring import KIND_NAMES
-from longtail.mosaicos.object_centric import ObjectCentric
 from longtail.report.operating_point import OperatingPoint
 from longtail.report.saved_run import Analysis, SavedRun
 from longtail.report.spreadsheet import Cell, as_csv

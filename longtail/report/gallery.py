@@ -9,11 +9,11 @@ import numpy as np
 from longtail.checkpoint.run_folder import PSEUDO_LABELS
 from longtail.data.image_names import find_images
 from longtail.data.images import ImageFile
+from longtail.data.object_centric import ObjectCentric
 from longtail.drawing import Color, draw
 from longtail.errors import UserError
 from longtail.evaluation.errors import Verdict
 from longtail.mosaicos.mosaic_files import mosaic_stream, previews
-from longtail.mosaicos.object_centric import ObjectCentric
 from longtail.mosaicos.tiles import choose_tiles
 from longtail.names import PSEUDO_LABEL_METHODS
 from longtail.report.saved_run import Analysis, SavedRun

@@ -14,6 +14,7 @@ from longtail.checkpoint.digests import digest_of_test_annotations
 from longtail.checkpoint.provenance import Evaluation, Provenance
 from longtail.config import Stage, from_dict, stages_of
 from longtail.data.datasets import count_classes, open_annotations
+from longtail.data.object_centric import ObjectCentric, find_object_centric
 from longtail.data.store import Store
 from longtail.errors import UserError
 from longtail.evaluation.errors import Errors, classify_errors
@@ -22,7 +23,6 @@ from longtail.evaluation.outcomes import Outcomes
 from longtail.evaluation.protocol import Protocol
 from longtail.evaluation.results import read_results
 from longtail.evaluation.scoring import Scorer, Scores
-from longtail.mosaicos.object_centric import ObjectCentric, find_object_centric
 from longtail.structures.classes import Classes
 from longtail.structures.predictions import Predictions
 

@@ -1,5 +1,6 @@
 """The detector's classes, and what the training data says of each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -19,6 +20,12 @@ class Category(Struct, omit_defaults=True):
     synset: str | None = None
     synonyms: list[str] | None = None
     frequency: str | None = None
+
+
+def numbered_after(known: Sequence[Category], names: Sequence[str]) -> list[Category]:
+    """New categories, whose ids follow the known ones."""
+    last = max((int(own.id) for own in known if str(own.id).isdecimal()), default=0)
+    return [Category(number, name) for number, name in enumerate(names, last + 1)]
 
 
 @dataclass(frozen=True)

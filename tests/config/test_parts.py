@@ -24,10 +24,10 @@ from helpers import (
 
 from longtail.config import load_config, stages_of
 from longtail.config.loading import recipes
+from longtail.data.object_centric import find_object_centric
 from longtail.engine.optimizer import Optimizer, Schedule
 from longtail.engine.run_data import RunData
 from longtail.modeling import CLASSIFICATION_LOSS_REGISTRY, LongTailRCNN
-from longtail.mosaicos.object_centric import find_object_centric
 
 PARTS = [name.removeprefix("parts/") for name in recipes() if name.startswith("parts/")]
 SMALL = """

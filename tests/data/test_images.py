@@ -14,9 +14,9 @@ from longtail.cli import main
 from longtail.data import images
 from longtail.data.datasets import load_dataset
 from longtail.data.images import BrokenImage, ImageFile, fit
+from longtail.data.object_centric import find_object_centric, match_folders
 from longtail.errors import UserError
 from longtail.mosaicos.mosaic import Mosaic
-from longtail.mosaicos.object_centric import find_object_centric, match_folders
 from longtail.mosaicos.tiles import Tile, fixed_boxes
 from longtail.structures.classes import Category
 

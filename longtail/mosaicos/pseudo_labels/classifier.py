@@ -18,11 +18,11 @@ from longtail.checkpoint.weight_files import IMAGENET_MEAN, IMAGENET_STD, read_f
 from longtail.console import Progress
 from longtail.data.images import BrokenImage, ImageFile, resize
 from longtail.data.loader import load_ahead
+from longtail.data.object_centric import ObjectCentric
 from longtail.distributed import GradientBuffer, summed_over_processes
 from longtail.errors import UserError
 from longtail.files import atomic_write
 from longtail.modeling.backbones.timm import check_timm_name, timm_model
-from longtail.mosaicos.object_centric import ObjectCentric
 
 _NAME_KEY = "PSEUDO_LABELS.LORE.CLASSIFIER.NAME"
 

@@ -20,12 +20,12 @@ from longtail.config import as_dict
 from longtail.console import Progress
 from longtail.data.coco_file import CocoFile, read_header
 from longtail.data.datasets import ImageFiles
+from longtail.data.object_centric import ObjectCentric
 from longtail.data.records import read_json
 from longtail.errors import UserError
 from longtail.files import atomic_write
 from longtail.inference.streaming import detect_stream, load_files
 from longtail.modeling import DetectionModel
-from longtail.mosaicos.object_centric import ObjectCentric
 from longtail.mosaicos.pseudo_labels.classifier import train_classifier
 from longtail.mosaicos.pseudo_labels.lore import Lore
 from longtail.outputs import Outputs

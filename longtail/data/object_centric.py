@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from longtail.data.images import is_image_name
+from longtail.data.wordnet import imagenet_synset
 from longtail.errors import UserError, some
-from longtail.mosaicos.wordnet import imagenet_synset
-from longtail.structures.classes import Category
+from longtail.structures.classes import Category, numbered_after
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,34 @@ def find_object_centric(
             )
         unmatched += [name for name in folders if name not in labels]
         for name, label in labels.items():
-            for folder, inner, files in os.walk(root.resolve() / name, followlinks=True):
-                inner[:] = [part for part in inner if part[0] != "."]
-                found += [
-                    (label, os.fsencode(f"{folder}/{file}"))
-                    for file in files
-                    if is_image_name(file) and not any(fnmatch(file, p) for p in exclude)
-                ]
+            found += [(label, path) for path in _images_in(root.resolve() / name, exclude)]
     if not found:
         raise UserError(f"There are no images in the class folders of {some(roots)}.")
     image_labels, paths = zip(*sorted(found), strict=True)
     return ObjectCentric(np.array(paths), np.array(image_labels), unmatched)
+
+
+def new_categories(roots: Sequence[str], known: Sequence[Category]) -> list[Category]:
+    """One for each folder of images that names no known class. An ImageNet id is no name."""
+    taken = {
+        _key(name) for own in known for name in (own.name, own.synset or "", *(own.synonyms or ()))
+    }
+    names: dict[str, str] = {}
+    for root in (Path(root).expanduser() for root in roots):
+        folders = class_folders(root)
+        for name in sorted(set(folders) - match_folders(folders, known).keys()):
+            is_new = _key(name) not in taken and not re.fullmatch(r"n\d{8}", name)
+            if is_new and next(_images_in(root / name), None):
+                names.setdefault(_key(name), name)
+    return numbered_after(known, list(names.values()))
+
+
+def _images_in(top: Path, exclude: Sequence[str] = ()) -> Iterator[bytes]:
+    for folder, inner, files in os.walk(top, followlinks=True):
+        inner[:] = [part for part in inner if part[0] != "."]
+        for file in files:
+            if is_image_name(file) and not any(fnmatch(file, pattern) for pattern in exclude):
+                yield os.fsencode(f"{folder}/{file}")
 
 
 def class_folders(root: Path) -> list[str]:
