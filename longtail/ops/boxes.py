@@ -44,3 +44,8 @@ def encode_boxes(source: Tensor, target: Tensor, weights: Sequence[float]) -> Te
     shift = (target[..., :2] + 0.5 * target_size) - (source[..., :2] + 0.5 * size)
     deltas = torch.cat([shift / size, (target_size / size).log()], -1).unbind(-1)
     return torch.stack([d * w for d, w in zip(deltas, weights, strict=True)], -1)
+
+
+def paired_iou(first: Tensor, second: Tensor) -> Tensor:
+    """IoU [...] of pairs of boxes [..., 4]."""
+    return pairwise_iou(first[..., None, :], second[..., None, :])[..., 0, 0]

@@ -56,3 +56,10 @@ def sample(positive: Tensor, negative: Tensor, total: int, max_positive: int) ->
     negative_key, negatives = (noise * negative).topk(total)
     key, order = torch.cat([positive_key * 4, negative_key], 1).topk(total)
     return Drawn(torch.cat([positives, negatives], 1).gather(1, order), key > 3, key > 0)
+
+
+def draw_by_weight(weights: Tensor, count: int, replace: bool) -> Tensor:
+    """Places [B, count] in `weights` [B, N]. Those of weight 0 come last."""
+    weights = weights[:, None].expand(-1, count if replace else 1, -1)
+    keys = weights / -torch.rand(weights.shape, device=weights.device).clamp(min=1e-20).log()
+    return keys.argmax(2) if replace else keys[:, 0].topk(count).indices

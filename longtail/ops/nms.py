@@ -1,10 +1,11 @@
 """Non-maximum suppression that returns a mask, and so keeps its shape."""
 
 import torch
+import torch.nn.functional as F
 import torchvision
 from torch import Tensor
 
-from longtail.ops.boxes import pairwise_iou
+from longtail.ops.boxes import pairwise_iou, take
 from longtail.ops.dispatch import chosen_kernels
 
 _MAX_PAIRS = 2**28  # of boxes, held at once
@@ -44,3 +45,20 @@ def _with_fixed_shapes(boxes: Tensor, valid: Tensor, labels: Tensor, threshold: 
     for i in range(boxes.shape[1]):
         keep.masked_fill_(suppresses[:, i] & keep[:, i, None], False)
     return keep
+
+
+def distinct_best(
+    boxes: Tensor, scores: Tensor, candidates: int, threshold: float, count: int
+) -> tuple[Tensor, Tensor]:
+    """The best `count` of `boxes` [B, N, 4] that survive NMS among the best `candidates`.
+
+    Scores below 0 are padding. Returns the places [B, count], and which of them are in use.
+    """
+    is_finite = boxes.sum(-1).isfinite() & scores.isfinite()
+    # Spare candidates keep the shapes fixed, however few boxes there are.
+    spare = max(candidates, count)
+    scores, order = F.pad(torch.where(is_finite, scores, -1), (0, spare), value=-2).topk(spare)
+    order = order * (scores >= 0)
+    keep = nms(take(boxes, order), scores >= 0, torch.zeros_like(order), threshold)
+    scores, kept = torch.where(keep, scores, -1).topk(count)
+    return order.gather(1, kept), scores >= 0

@@ -18,3 +18,15 @@ def in_use(mask: Tensor) -> Tensor:
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
     """The mean of the valid values, or 0 if there are none."""
     return (values * valid).sum() / valid.sum().clamp(min=1)
+
+
+def cells_inside(sizes: Tensor, height: int, width: int) -> Tensor:
+    """Which cells [B, height, width] lie in images whose own heights and widths are `sizes`."""
+    y, x = (torch.arange(side, device=sizes.device) for side in (height, width))
+    return (y[:, None] < sizes[:, 0, None, None]) & (x < sizes[:, 1, None, None])
+
+
+def normalize(images: Tensor, sizes: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """A backbone's channels-last input, from `images` [B, H, W, 3], with zeros for padding."""
+    inside = cells_inside(sizes, images.shape[1], images.shape[2])
+    return ((images - mean) / std * inside[..., None]).permute(0, 3, 1, 2)

@@ -5,6 +5,7 @@ from the last map alone. Attention here is global in every block, as it was in p
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,12 +25,7 @@ class ViTBackbone(Backbone):
         self, name: str, out_features: Sequence[str], drop_path: float, freeze_at: int
     ) -> None:
         super().__init__()
-        vit = timm_model("MODEL.TIMM.NAME", name, drop_path_rate=drop_path, num_classes=0)
-        kinds = type(vit).__name__, type(getattr(vit, "patch_embed", None)).__name__
-        if kinds != ("VisionTransformer", "PatchEmbed") or vit.pos_embed is None:
-            raise UserError(f"MODEL.TIMM.NAME {name} is not a plain vision transformer.")
-        vit.attn_pool = vit.fc_norm = None  # only its classifier used them
-        self.model = vit
+        self.model = vit = plain_vit(name, drop_path)
 
         width = vit.embed_dim
         layers = {
@@ -55,21 +51,31 @@ class ViTBackbone(Backbone):
             images = F.interpolate(images, scale_factor=patch / STRIDE, mode="bilinear")
         patches = vit.patch_embed.proj(images)
         count, _, height, width = patches.shape
-        extra, grid = self._embeddings()
+        extra, grid = embeddings(vit)
         patches = patches + F.interpolate(grid, (height, width), mode="bicubic")
         tokens = torch.cat([extra.expand(count, -1, -1), patches.flatten(2).transpose(1, 2)], 1)
         tokens = vit.norm(vit.blocks(vit.norm_pre(tokens)))[:, vit.num_prefix_tokens :]
         last = tokens.reshape(count, height, width, -1).permute(0, 3, 1, 2)
         return {key: layer(last) for key, layer in self.rescale.items()}
 
-    def _embeddings(self) -> tuple[Tensor, Tensor]:
-        """The tokens that go before the patches, and the map of the patches' positions."""
-        vit = self.model
-        placed = 0 if vit.no_embed_class else vit.num_prefix_tokens
-        own = [token for token in (vit.cls_token, vit.reg_token) if token is not None]
-        extra = torch.cat([vit.pos_embed[:, :0], *own], 1)
-        grid = vit.pos_embed[:, placed:].reshape(1, *vit.patch_embed.grid_size, -1)
-        return extra + vit.pos_embed[:, :placed] if placed else extra, grid.permute(0, 3, 1, 2)
+
+def plain_vit(name: str, drop_path: float = 0.0) -> Any:
+    """timm's model, with random weights and no classifier."""
+    vit = timm_model("MODEL.TIMM.NAME", name, drop_path_rate=drop_path, num_classes=0)
+    kinds = type(vit).__name__, type(getattr(vit, "patch_embed", None)).__name__
+    if kinds != ("VisionTransformer", "PatchEmbed") or vit.pos_embed is None:
+        raise UserError(f"MODEL.TIMM.NAME {name} is not a plain vision transformer.")
+    vit.attn_pool = vit.fc_norm = None  # only its classifier used them
+    return vit
+
+
+def embeddings(vit: Any) -> tuple[Tensor, Tensor]:
+    """The tokens that go before the patches, and the map of the patches' positions."""
+    placed = 0 if vit.no_embed_class else vit.num_prefix_tokens
+    own = [token for token in (vit.cls_token, vit.reg_token) if token is not None]
+    extra = torch.cat([vit.pos_embed[:, :0], *own], 1)
+    grid = vit.pos_embed[:, placed:].reshape(1, *vit.patch_embed.grid_size, -1)
+    return extra + vit.pos_embed[:, :placed] if placed else extra, grid.permute(0, 3, 1, 2)
 
 
 def _doubling(channels: int) -> nn.Module:
