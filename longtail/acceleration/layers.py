@@ -63,7 +63,8 @@ def choose_layers(cfg: CfgNode, model: DetectionModel, steps_left: int) -> Layer
         logger.warning("The fast path needs Triton and a GPU of compute capability 7.0 or more.")
         return Layers()
     images = steps_left * cfg.SOLVER.IMS_PER_BATCH / comm.get_world_size()
-    jitter, short_side = cfg.INPUT.SCALE_JITTER, max(cfg.INPUT.MIN_SIZE_TRAIN) or 800
+    jitter = cfg.INPUT.SCALE_JITTER
+    short_side = min(max(cfg.INPUT.MIN_SIZE_TRAIN), cfg.INPUT.MAX_SIZE_TRAIN) or 800
     pixels = images * (jitter.SIZE**2 if jitter.ENABLED else short_side**2 * 4 / 3)
     compiled = CompiledRegions(model) if pixels > BREAK_EVEN_PIXELS else None
     return Layers(kernels=True, compiled=compiled, capture=CudaCapture())

@@ -13,8 +13,10 @@ from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
 from torch import Tensor, nn
 
+from longtail.checkpoint.weight_files import Weights
 from longtail.errors import UserError
 from longtail.modeling import BoxPredictor, ClassificationLoss
+from longtail.modeling.decoupled.classifier import ExampleClassifier
 from longtail.modeling.losses import build_classification_loss
 from longtail.modeling.losses.softmax import BAGS
 from longtail.modeling.sharing import SharedLinear
@@ -39,6 +41,21 @@ def match_classes(
             _match_heads(state, f"{name}.", saved, module, new)
         elif saved.names != new.names:
             _match_stock_layers(state, f"{name}.", saved, module, new)
+
+
+def with_examples_matched(weights: Weights, model: nn.Module, new: Classes) -> dict[str, Tensor]:
+    """The weights' state, in which a classifier that keeps examples has the model's classes."""
+    state = dict(weights.state)
+    for name, module in model.named_modules():
+        if (
+            isinstance(module, ExampleClassifier)
+            and weights.classes
+            and f"{name}.examples" in state
+        ):
+            saved = {key: state[f"{name}.{key}"] for key in module.state_dict()}
+            adapted = module.adapt(saved, _places(weights.classes.names, new.names))
+            state |= {f"{name}.{key}": value for key, value in adapted.items()}
+    return state
 
 
 def _match_classifier(

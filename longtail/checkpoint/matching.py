@@ -3,13 +3,14 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
 from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
 from torch import Tensor, nn
 
-from longtail.checkpoint.class_rows import match_classes
+from longtail.checkpoint.class_rows import match_classes, with_examples_matched
 from longtail.checkpoint.weight_files import Weights
 from longtail.errors import UserError, some
 from longtail.modeling.sharing import SharedLinear
@@ -42,6 +43,7 @@ def load_weights(
     the backbone must be complete, and layers that the weights lack keep their initial values,
     as do those whose names contain one of `reset`.
     """
+    weights = replace(weights, state=with_examples_matched(weights, model, classes))
     own = model.state_dict()
     # The part of the backbone that is pretrained: what is under its pyramid, if it has one.
     body = next((p for p in _BODIES if any(key.startswith(p) for key in own)), _BODIES[0])

@@ -35,12 +35,8 @@ _FREE = (
     "SOLVER.KEEP_CHECKPOINTS",
     "TEST.",
 )
-_OF_MOSAICS = (
-    "DATASETS.OBJECT_CENTRIC",
-    "DATASETS.OBJECT_CENTRIC_EXCLUDE",
-    "INPUT.MOSAIC.",
-    "PSEUDO_LABELS.",
-)
+_OF_MOSAICS = ("INPUT.MOSAIC.", "PSEUDO_LABELS.")
+_OF_IMAGES = ("DATASETS.OBJECT_CENTRIC", "DATASETS.OBJECT_CENTRIC_EXCLUDE")
 _START_ANEW = "To train on from its weights, give them as MODEL.WEIGHTS with a new OUTPUT_DIR."
 
 
@@ -80,7 +76,7 @@ def check_continues(cfg: CfgNode, digests: DataDigests, checkpoint: Checkpoint) 
         if old.name == checkpoint["stage"] and _same_so_far(old.cfg, new.cfg, checkpoint["step"]):
             free += ("SOLVER.MAX_ITER", "SOLVER.STEPS")
         if not (old.cfg.INPUT.MOSAIC.SHARE or new.cfg.INPUT.MOSAIC.SHARE):
-            free += _OF_MOSAICS
+            free += _OF_MOSAICS if new.cfg.INPUT.OBJECT_CENTRIC_SIZE else _OF_MOSAICS + _OF_IMAGES
         if "data" in checkpoint:
             free += _keys_of_same_data(new, checkpoint["data"][old.name], digests[new.name])
         elif old.cfg.DATASETS.TRAIN == saved_cfg.DATASETS.TRAIN:

@@ -28,6 +28,7 @@ add_keys(
             "OPTIMIZER": "SGD",
             "ACCUMULATE": 1,
             "AUTO_ITER_FACTOR": 1.0,
+            "AUTO_ITER_MIN": 0,
             "KEEP_CHECKPOINTS": 2,
         },
         "TEST": {"IMS_PER_BATCH": 0, "METRICS": (), "COUNT_BINS": (), "FIT_CAPS": ()},

@@ -53,9 +53,10 @@ def validate(cfg: CfgNode) -> None:
         if key.startswith(_WHOLE_RUN)
     ]
     problems += [
-        f"STAGES.{name}.SOLVER.MAX_ITER must be a number: only the run's own can be auto."
+        f"STAGES.{name}.{key} must be a number: only the run's own can be auto."
         for name, overrides in cfg.STAGES.items()
-        if flatten(overrides).get("SOLVER.MAX_ITER") == "auto"
+        for key, value in flatten(overrides).items()
+        if value == "auto" and ("_SIZE" in key or key == "SOLVER.MAX_ITER")
     ]
     found = {stage.name: _problems(stage.cfg) for stage in stages_of(cfg)}
     for name, texts in found.items():

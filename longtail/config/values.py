@@ -14,7 +14,10 @@ _NAMES = {bool: "True or False", int: "a whole number", float: "a number", str: 
 # Numbers that also take one word.
 _NUMBER_OR = {
     "DATALOADER.REPEAT_THRESHOLD": "auto",
+    "INPUT.MAX_SIZE_TEST": "auto",
+    "INPUT.MAX_SIZE_TRAIN": "auto",
     "INPUT.MOSAIC.SHARE": "auto",
+    "INPUT.OBJECT_CENTRIC_SIZE": "auto",
     "SOLVER.MAX_ITER": "auto",
     "SOLVER.WEIGHT_DECAY_BIAS": None,
 }

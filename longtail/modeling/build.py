@@ -9,6 +9,8 @@ from longtail.config import add_check, add_keys
 from longtail.config.limits import NOT_NEGATIVE, numbers, one_of, violations
 from longtail.errors import UserError
 from longtail.modeling import adapter
+from longtail.modeling.decoupled import checks as decoupled_checks
+from longtail.modeling.decoupled.model import DecoupledDetector
 from longtail.modeling.interface import DetectionModel
 from longtail.modeling.rcnn import checks
 from longtail.modeling.rcnn.components import unbatched_keys
@@ -66,10 +68,12 @@ def _check(cfg: CfgNode) -> Iterator[str]:
     if cfg.MODEL.META_ARCHITECTURE == "LongTailRCNN" and not cfg.MODEL.ROI_BOX_HEAD.NAME:
         yield (
             "The config describes no model: MODEL.ROI_BOX_HEAD.NAME is empty. Start it from a "
-            "recipe with an FPN, as with `_BASE_: own_data`."
+            "recipe with an FPN, as with `_BASE_: own_data_rcnn`."
         )
     elif issubclass(kind := model_class(cfg), LongTailRCNN):
         yield from (f"{kind.__name__} cannot have this {key}." for key in unbatched_keys(cfg))
         yield from checks.problems(cfg)
+    elif kind is DecoupledDetector:
+        yield from decoupled_checks.problems(cfg)
     elif not issubclass(kind, DetectionModel):
         yield from adapter.problems(kind, cfg)

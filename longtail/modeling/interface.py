@@ -1,7 +1,7 @@
 """All that training and inference know of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import torch
@@ -50,6 +50,15 @@ class DetectionModel(nn.Module, ABC):
         self, batch: Batch, floors: Tensor | None = None, masks: bool = True, min_score: float = 0
     ) -> Detections:
         """`floors` [B, classes] are score thresholds that replace the maximum of detections."""
+
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        """May read training images before a stage's first step. All processes call it together."""
+
+    def fit(self, batches: Iterable[Batch]) -> None:
+        """The same before each evaluation and after the last step, for what takes no gradient.
+
+        Object-centric images follow the annotated ones, in batches that are `is_pseudo`.
+        """
 
     def train_only(self, parts: Sequence[str]) -> None:
         """If there are any `parts`, freezes the parameters whose names contain none of them."""

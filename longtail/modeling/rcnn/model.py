@@ -21,8 +21,10 @@ from longtail.modeling.losses.hooks import LOSS_HOOK_REGISTRY, ForwardPass, Loss
 from longtail.modeling.rcnn.checks import LOSSES
 from longtail.modeling.rcnn.components import roi_heads_class, rpn_class
 from longtail.modeling.rcnn.predictor import classes_or_count
+from longtail.modeling.rcnn.refining import PyramidRefiner
 from longtail.modeling.rcnn.roi_heads import BatchedROIHeads
 from longtail.modeling.rcnn.rpn import BatchedRPN
+from longtail.modeling.refiner import Views
 from longtail.structures.batch import Batch, collate
 from longtail.structures.classes import Classes
 from longtail.structures.detections import Detections
@@ -35,7 +37,7 @@ _TRAINED_BY = {
     "rpn_cls": ("rpn_head.conv.", "objectness_logits."),
     "rpn_loc": ("rpn_head.conv.", "anchor_deltas."),
     "cls": ("box_head.", "cls_score."),
-    "box_reg": ("box_head.", "bbox_pred."),
+    "box_reg": ("box_head.", "bbox_pred.", "refiner."),
     "mask": ("mask_head.",),
 }
 
@@ -61,6 +63,7 @@ class LongTailRCNN(DetectionModel):
         loss_weights: Mapping[str, float],
         trainable: Sequence[str] = (),
         loss_hooks: Sequence[LossHook] = (),
+        refiner: PyramidRefiner | None = None,
         oracle: bool = False,
     ) -> None:
         """
@@ -73,7 +76,7 @@ class LongTailRCNN(DetectionModel):
         super().__init__()
         self.backbone, self.levels = backbone, levels
         self.proposal_generator, self.roi_heads = proposal_generator, roi_heads
-        self.loss_hooks = loss_hooks
+        self.refiner, self.loss_hooks = refiner, loss_hooks
         for hook in loss_hooks:
             self.add_module(hook.attribute, hook)
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean), persistent=False)
@@ -113,6 +116,8 @@ class LongTailRCNN(DetectionModel):
             "oracle": cfg.TEST.ORACLE_CLASSES,
         }
         channels = shapes[rpn.IN_FEATURES[0]].channels
+        if model.REFINER.ENABLED:
+            arguments["refiner"] = PyramidRefiner(cfg, classes, channels)
         hooks = (kind.from_config(cfg, channels) for _, kind in LOSS_HOOK_REGISTRY)
         return arguments | {"loss_hooks": [hook for hook in hooks if hook is not None]}
 
@@ -150,11 +155,7 @@ class LongTailRCNN(DetectionModel):
         return outputs
 
     def normalize(self, images: Tensor, sizes: Tensor) -> Tensor:
-        """The backbone's channels-last input, with zeros for padding."""
-        y, x = (torch.arange(side, device=images.device) for side in images.shape[1:3])
-        inside = (y[:, None] < sizes[:, 0, None, None]) & (x < sizes[:, 1, None, None])
-        normalized = (images - self.pixel_mean) / self.pixel_std * inside[..., None]
-        return normalized.permute(0, 3, 1, 2)
+        return ops.normalize(images, sizes, self.pixel_mean, self.pixel_std)
 
     def features(self, images: Tensor, sizes: Tensor) -> tuple[list[Tensor], ops.Pyramid]:
         outputs = self.backbone(self.normalize(images, sizes))
@@ -167,7 +168,8 @@ class LongTailRCNN(DetectionModel):
         maps, pyramid = self.features(batch.images, batch.sizes)
         anchors = rpn.anchors(maps)
         anchor_samples = rpn.sample(pyramid, anchors, batch).of_images(batch.localizes)
-        targets, matched = heads.sample(rpn.propose(maps, anchors, batch), batch)
+        proposals = rpn.propose(maps, anchors, batch)
+        targets, matched = heads.sample(proposals, batch)
 
         boxes = heads.box_pooler.regions(targets.boxes, targets.valid)
         masks = heads.mask_targets(targets, matched, batch) if "mask" in self.loss_weights else None
@@ -189,6 +191,8 @@ class LongTailRCNN(DetectionModel):
         # Heads from outside may have losses of their own.
         usual = tuple(f"loss_{name}" for name in LOSSES)
         losses |= {key: loss for key, loss in every.items() if not key.startswith(usual)}
+        if self.refiner and any(weight.requires_grad for weight in self.refiner.parameters()):
+            losses |= self.refiner.proposal_losses(self._views(maps, batch), proposals, batch)
         for hook in self.loss_hooks:
             losses = hook.adjust(losses, ForwardPass(batch, maps, self.finest, self.progress))
         return losses
@@ -208,9 +212,28 @@ class LongTailRCNN(DetectionModel):
         if self.oracle:
             scores = heads.oracle_scores(proposals, batch)
         scores.masked_fill_(~proposals.valid[..., None], -1)
-        found = heads.last_predictor.detect(x, boxes, scores, batch.sizes, floors)
+        if self.refiner:
+
+            def classify(refined: Tensor, rois: Tensor, valid: Tensor) -> Tensor:
+                again = proposals._replace(
+                    boxes=refined, logits=proposals.logits.gather(1, rois), valid=valid
+                )
+                if self.oracle:
+                    return heads.oracle_scores(again, batch).clamp(min=0)
+                return heads.score(pyramid, again, batch.sizes).scores
+
+            best, classes = scores.max(2)
+            starts = heads.last_predictor.move(x, boxes, classes, batch.sizes)
+            found = self.refiner.detect(self._views(maps, batch), starts, best, classify, floors)
+        else:
+            found = heads.last_predictor.detect(x, boxes, scores, batch.sizes, floors)
         found = found._replace(valid=found.valid & (found.scores >= min_score))
         return heads.with_masks(pyramid, found) if masks else found
+
+    def _views(self, maps: list[Tensor], batch: Batch) -> Views:
+        assert self.refiner
+        pixels = ops.normalize(batch.images, batch.sizes, self.pixel_mean, self.pixel_std)
+        return self.refiner.views_of(pixels, batch.sizes, maps, self.finest)
 
 
 def _check_levels(shapes: Mapping[str, ShapeSpec], names: Sequence[str]) -> None:
