@@ -23,6 +23,7 @@ from longtail.engine.eval_only import eval_only, evaluation_folder
 from longtail.engine.own_data import OwnData
 from longtail.engine.run import refuse_used_folder, run_stages
 from longtail.errors import UserError
+from longtail.modeling.backbones.feature_cache import caching_features
 from longtail.report import check_report, write_report
 
 logger = logging.getLogger(__name__)
@@ -117,7 +118,8 @@ class Job:
         report = folder / run_folder.REPORT
         check_report(report)
         try:
-            work(self.own_data.prepare() if self.own_data else self.cfg)
+            with caching_features():
+                work(self.own_data.prepare() if self.own_data else self.cfg)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 "The GPU ran out of memory. In training, double SOLVER.ACCUMULATE (now "

@@ -19,6 +19,7 @@ from longtail.config import as_dict, editable_copy, from_dict, stages_of
 from longtail.data.datasets import Dataset, count_classes, load_dataset, open_annotations
 from longtail.engine.data_checks import check_test_set, find_overlap
 from longtail.engine.evaluator import Evaluator
+from longtail.engine.input_size import adopt_sizes
 from longtail.engine.run_data import choose_splits, fit_caps_to, open_dataset
 from longtail.errors import UserError
 from longtail.structures.classes import Classes
@@ -40,8 +41,9 @@ def eval_only(cfg: CfgNode, resume: bool = False) -> Path:
     cfg, folder = editable_copy(cfg), evaluation_folder(Path(cfg.OUTPUT_DIR).expanduser())
     weights = _weights(cfg, resume)
     adopt_settings(cfg, weights)
-    if weights.config and not weights.config["MODEL"]["MASK_ON"]:
-        cfg.MODEL.MASK_ON = False  # as a run does when its data has no masks
+    if weights.config:
+        adopt_sizes(cfg, weights.config)
+        cfg.MODEL.MASK_ON &= weights.config["MODEL"]["MASK_ON"]  # its data may have had no masks
     choose_splits(cfg, "TEST")
     with suppress(UserError):  # the training data is not needed
         choose_splits(cfg, "TRAIN")

@@ -34,6 +34,7 @@ def train_stage(
     train_step: TrainingStep,
     batches: TrainingBatches,
     metrics: MetricsWriter,
+    fit: Callable[[], None],
     save: Callable[[int], None],
     test: Callable[[int], None],
 ) -> None:
@@ -75,6 +76,8 @@ def train_stage(
             saves = tests or taken == length or taken % cfg.SOLVER.CHECKPOINT_PERIOD == 0
             if saves or taken % LOG_PERIOD == 0 or step == first_step:
                 log(step)
+            if tests or taken == length:
+                fit()
             if saves:
                 save(taken)
                 saved_at = taken

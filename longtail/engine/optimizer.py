@@ -10,6 +10,8 @@ from detectron2.config import CfgNode
 from detectron2.solver.build import get_default_optimizer_params
 from torch import nn
 
+from longtail.engine.muon import Muon, suits_muon
+
 
 def auto_length(num_images: int, batch_size: int) -> int:
     """Steps for a dataset of any size. A smaller one needs fewer steps, but more passes.
@@ -76,7 +78,15 @@ class Optimizer:
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         common = {"lr": solver.BASE_LR, "weight_decay": solver.WEIGHT_DECAY, "fused": True}
         self.inner: torch.optim.Optimizer
-        if solver.OPTIMIZER == "AdamW":
+        self.muon: Muon | None = None
+        if solver.OPTIMIZER == "Muon":  # with AdamW for what it does not suit
+            hidden = [p for p in self.parameters if suits_muon(p)]
+            self.muon = Muon(
+                [{"params": hidden}], solver.BASE_LR, solver.MOMENTUM, solver.WEIGHT_DECAY
+            )
+            for group in groups:
+                group["params"] = [p for p in group["params"] if not suits_muon(p)]
+        if solver.OPTIMIZER != "SGD":
             self.inner = torch.optim.AdamW(groups, betas=(solver.MOMENTUM, 0.999), **common)
         else:
             self.inner = torch.optim.SGD(
@@ -85,18 +95,22 @@ class Optimizer:
             # The fused form leaves these unset if the scaler skips the first step.
             for parameter in self.parameters if solver.MOMENTUM else ():
                 self.inner.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        self.base_rates = [group["lr"] for group in self.inner.param_groups]
+        self._optimizers = [self.inner, self.muon] if self.muon else [self.inner]
+        self.base_rates = [group["lr"] for each in self._optimizers for group in each.param_groups]
         self.base_rate, self.schedule = solver.BASE_LR, Schedule.from_config(solver)
         self.scaler = torch.amp.GradScaler(enabled=precision == torch.float16)
         self.clipping = solver.CLIP_GRADIENTS
 
     def step(self, step: int) -> None:
-        for group, rate in zip(self.inner.param_groups, self.base_rates, strict=True):
+        groups = [group for each in self._optimizers for group in each.param_groups]
+        for group, rate in zip(groups, self.base_rates, strict=True):
             group["lr"] = rate * self.schedule(step)
         if self.clipping.ENABLED:
-            self.scaler.unscale_(self.inner)
+            for optimizer in self._optimizers:
+                self.scaler.unscale_(optimizer)
             self._clip(self.clipping.CLIP_TYPE, self.clipping.CLIP_VALUE, self.clipping.NORM_TYPE)
-        self.scaler.step(self.inner)
+        for optimizer in self._optimizers:
+            self.scaler.step(optimizer)
         self.scaler.update()
 
     def _clip(self, kind: str, limit: float, norm_type: float) -> None:
@@ -108,9 +122,12 @@ class Optimizer:
             nn.utils.clip_grad_norm_(parameters, limit, norm_type)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizer": self.inner.state_dict(), "scaler": self.scaler.state_dict()}
+        state = {"optimizer": self.inner.state_dict(), "scaler": self.scaler.state_dict()}
+        return state | ({"muon": self.muon.state_dict()} if self.muon else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.inner.load_state_dict(state["optimizer"])
+        if self.muon:
+            self.muon.load_state_dict(state["muon"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

@@ -10,7 +10,6 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from longtail.acceleration.device import uses_gpus
 from longtail.check import check
 from longtail.checkpoint import run_folder
 from longtail.checkpoint.moving import follow_run
@@ -44,8 +43,6 @@ class OwnData:
                 cfg.DATASETS.TEST = ()  # to be found again, in case the dataset has moved
             follow_run(cfg, folder)
             return OwnData(dataset, apply_overrides(cfg, overrides), is_resumed=True)
-        if not (recipe or uses_gpus(cfg)):
-            cfg = load_config("own_data_cpu", [*defaults, *overrides])
         return OwnData(dataset, cfg, is_resumed=False)
 
     def prepare(self) -> CfgNode:

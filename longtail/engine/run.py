@@ -11,7 +11,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 from detectron2.utils.events import EventWriter
 
-from longtail.acceleration.device import choose_device, choose_precision
+from longtail.acceleration.device import choose_device, choose_precision, uses_gpus
 from longtail.checkpoint import resume as resuming
 from longtail.checkpoint import run_folder
 from longtail.checkpoint.models import adopt_settings
@@ -32,8 +32,10 @@ from longtail.engine.data_checks import (
     check_test_set,
 )
 from longtail.engine.evaluator import Evaluator
+from longtail.engine.fitting import Fitting
+from longtail.engine.input_size import adopt_sizes, fit_sizes
 from longtail.engine.optimizer import auto_length
-from longtail.engine.run_data import RunData, choose_splits, fit_caps_to
+from longtail.engine.run_data import RunData, choose_splits, fit_caps_to, uses_object_centric
 from longtail.engine.stage import StageRun
 from longtail.engine.writers import Writers, writing_events
 from longtail.errors import UserError
@@ -99,7 +101,7 @@ def _check_outputs(outputs: Outputs, is_resumed: bool) -> None:
 def _resolve(
     cfg: CfgNode, data: RunData, weights: Weights | None, checkpoint: Checkpoint | None
 ) -> None:
-    """Resolves pixel normalisation, SEED, MAX_ITER, MASK_ON and the caps, and freezes `cfg`."""
+    """Resolves pixel normalisation, SEED, MASK_ON, the caps and all that is auto."""
     if weights:
         adopt_settings(cfg, weights)
     if cfg.SEED < 0:
@@ -108,7 +110,10 @@ def _resolve(
     if cfg.SOLVER.MAX_ITER == "auto":
         solver = cfg.SOLVER
         steps = auto_length(data.classes.num_images, solver.IMS_PER_BATCH)
-        solver.MAX_ITER = math.ceil(steps * solver.AUTO_ITER_FACTOR)
+        solver.MAX_ITER = max(math.ceil(steps * solver.AUTO_ITER_FACTOR), solver.AUTO_ITER_MIN)
+    if checkpoint:
+        adopt_sizes(cfg, checkpoint["config"])
+    fit_sizes(cfg, data.train(stages_of(cfg)[0].cfg), uses_gpus(cfg))
     stages = [stage.cfg for stage in stages_of(cfg)]
     knows_masks = weights is not None and weights.has_masks_for(data.classes)
     if cfg.MODEL.MASK_ON and not (knows_masks or any(map(data.has_masks, stages))):
@@ -158,10 +163,10 @@ def _check_before_training(stages: Sequence[StageRun], first: int) -> None:
             logger.warning(f"{name}: {note}")
     for stage in stages[first:]:
         # Pseudo-labelling leaves broken images out, however many there are.
-        if stage.cfg.INPUT.MOSAIC.SHARE and not stage.labelling_method:
+        if uses_object_centric(stage.cfg) and not stage.labelling_method:
             check_object_centric_images(
-                stage.data.mosaic_images(stage.cfg),
-                stage.batches.num_images,
+                stage.data.object_centric_paths(stage.cfg),
+                stage.num_images,
                 stage.cfg.DATALOADER.MAX_BROKEN_SHARE,
             )
 
@@ -189,6 +194,8 @@ def _run(
             if not resumed:
                 stage.make_pseudo_labels(weights, stages[max(number - 1, 0)].cfg)
             stage.train(model, resumed, sum(later.length for later in stages[number + 1 :]))
+        elif weights and stage.length < weights.cfg.SOLVER.MAX_ITER:  # it was cut down to here
+            Fitting(stage.cfg, stage.data, model).fit()
         final = stage.checkpoint(model, stage.length)
         weights, resumed = stage.weights(final), None
         if not stage.evaluator.is_saved(weights, stage.folder):

@@ -23,10 +23,11 @@ from longtail.checkpoint.weight_files import FINAL, Weights, from_checkpoint
 from longtail.config import apply_overrides, editable_copy
 from longtail.engine.best import BestCheckpoint
 from longtail.engine.evaluator import Evaluator
+from longtail.engine.fitting import Fitting
 from longtail.engine.loop import seed_torch, train_stage
 from longtail.engine.metrics import MetricsWriter
 from longtail.engine.optimizer import Schedule
-from longtail.engine.run_data import RunData
+from longtail.engine.run_data import RunData, shows_object_centric
 from longtail.engine.step import training_step
 from longtail.engine.writers import Writers
 from longtail.errors import UserError
@@ -83,6 +84,12 @@ class StageRun:
         self.outputs.check(paths)
         if self.labelling_method and not self.files.newest_first():
             check_output(self.folder / run_folder.PSEUDO_LABELS)
+
+    @property
+    def num_images(self) -> int:
+        """Those that it trains on, of all kinds."""
+        shown = self.data.object_centric(self.cfg) if shows_object_centric(self.cfg) else ()
+        return self.batches.num_images + len(shown)
 
     @property
     def keeps_best(self) -> bool:
@@ -142,6 +149,11 @@ class StageRun:
             for outdated in (self.folder, self.folder.parent):
                 Evaluation.remove(self.outputs, outdated)
 
+        fitting = Fitting(cfg, self.data, model)
+        if not checkpoint:
+            seed_torch(cfg.SEED, self.number, comm.get_rank())
+            fitting.calibrate()
+
         def save(taken: int) -> None:
             if comm.is_main_process():
                 state = self.checkpoint(model, taken) | step.optimizer.state_dict()
@@ -165,9 +177,12 @@ class StageRun:
                 step.optimizer.load_state_dict(checkpoint)
                 is_due = cfg.TEST.EVAL_PERIOD and first % cfg.TEST.EVAL_PERIOD == 0
                 if is_due and not metrics.has_scores(first - 1):  # it stopped while evaluating
+                    fitting.fit()
                     test(first)
                     metrics.restart_clock()
-            train_stage(cfg, self.number, first, step, self.batches, metrics, save, test)
+            train_stage(
+                cfg, self.number, first, step, self.batches, metrics, fitting.fit, save, test
+            )
 
     def _change_length(self, checkpoint: Checkpoint) -> None:
         """Keeps the model of a finished stage that goes on, and reports a jump in learning rate."""

@@ -40,7 +40,8 @@ def inference_mapper(cfg: CfgNode) -> Mapper:
 
 def images_per_batch(cfg: CfgNode, device: torch.device) -> int:
     """A CPU is fastest on batches that fit its caches."""
-    fitting = int(np.clip(2**19 // (cfg.INPUT.MIN_SIZE_TEST or 800) ** 2, 1, 16))
+    side = min(cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST) or 800
+    fitting = int(np.clip(2**19 // side**2, 1, 16))
     return cfg.TEST.IMS_PER_BATCH or (8 if device.type == "cuda" else fitting)
 
 

@@ -1,0 +1,1 @@
+_BASE_: [best_short.yaml, ../../../parts/refine.yaml]
