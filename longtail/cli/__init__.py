@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from longtail.cli import (
+    add_classes,
     check,
     coco_lt,
     doctor,
@@ -22,6 +23,7 @@ COMMANDS = {
     "check": check,
     "score": score,
     "predict": predict,
+    "add-classes": add_classes,
     "report": report,
     "export": export,
     "pseudo-label": pseudo_label,

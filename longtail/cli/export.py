@@ -11,7 +11,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_checkpoint_argument(parser)
     add("--output", type=Path, required=True, metavar="DIR")
     add(
-        "--format", choices=("detectron2", "onnx"), default="detectron2", help="default %(default)s"
+        "--format",
+        choices=("detectron2", "onnx"),
+        help="default: detectron2, or onnx for a model with a refiner",
     )
     add(
         "--picture",

@@ -28,8 +28,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from longtail.console import logger
+    from longtail.data.object_centric import find_object_centric
     from longtail.inference.detector import Detector
-    from longtail.mosaicos.object_centric import find_object_centric
     from longtail.mosaicos.pseudo_labels import LABELLING_OVERRIDES, check_output, label_images
 
     check_output(args.output)

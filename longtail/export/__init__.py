@@ -11,7 +11,7 @@ from longtail.export import onnx, stock
 from longtail.export.check import assert_agrees, check_image, detect_with_source
 from longtail.files import draft_folder
 from longtail.inference.detector import Detector
-from longtail.modeling import LongTailRCNN
+from longtail.modeling import DecoupledDetector, LongTailRCNN
 from longtail.modeling.rcnn.components import unbatched_keys
 from longtail.modeling.rcnn.roi_heads import BatchedROIHeads
 from longtail.outputs import Outputs
@@ -23,19 +23,20 @@ _EXACT = ("MODEL.DEVICE", "cpu", "FAST_PATH", False)
 def export(
     checkpoint: str,
     folder: Path,
-    kind: str,
+    kind: str | None,
     image: str | None = None,
     overrides: Sequence[Any] = (),
 ) -> int:
     """Returns the number of detections on which the export and its source were compared."""
-    module, outputs = _FORMATS[kind], Outputs(folder, "export", inputs=[checkpoint])
+    detector = Detector.load(checkpoint, [*overrides, *_EXACT])
+    _check_exportable(detector)
+    module = _FORMATS[kind or ("onnx" if detector.cfg.MODEL.REFINER.ENABLED else "detectron2")]
+    outputs = Outputs(folder, "export", inputs=[checkpoint])
     paths = [folder / name for name in module.FILES]
     if not any(map(outputs.has_record, paths)):
         outputs.adopt(module.earlier_export(folder))
     outputs.check(paths)
 
-    detector = Detector.load(checkpoint, [*overrides, *_EXACT])
-    _check_exportable(detector)
     bgr = check_image(detector.cfg, ImageFile.open(image).pixels() if image else None)
     expected = detect_with_source(detector, bgr)
     if not len(expected):
@@ -57,6 +58,8 @@ def export(
 def _check_exportable(detector: Detector) -> None:
     """Both formats restate how LongTailRCNN's layers are joined, so that must be unchanged."""
     model, cfg = detector.model, detector.cfg
+    if type(model) is DecoupledDetector:
+        return
     if not isinstance(model, LongTailRCNN) or type(model).detect is not LongTailRCNN.detect:
         is_rcnn = cfg.MODEL.META_ARCHITECTURE in ("LongTailRCNN", "GeneralizedRCNN")
         key = next(iter(unbatched_keys(cfg) if is_rcnn else ()), "MODEL.META_ARCHITECTURE")

@@ -67,6 +67,9 @@ def earlier_export(folder: Path) -> Iterator[Path]:
 
 
 def _obstacles(detector: Detector) -> Iterator[str]:
+    if detector.cfg.MODEL.REFINER.ENABLED:
+        yield "refiner"
+        return
     model, heads = detector.cfg.MODEL, _heads(detector)
     if type(heads.last_predictor.classification).scores is not CrossEntropy.scores:
         yield f"scoring like {model.ROI_BOX_HEAD.CLS_LOSS.NAME}'s, which is not one softmax"

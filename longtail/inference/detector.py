@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
@@ -13,16 +14,21 @@ from PIL import Image, ImageOps
 
 from longtail.acceleration.device import choose_device
 from longtail.checkpoint.models import load_model
-from longtail.checkpoint.weight_files import read_weights
-from longtail.config import apply_overrides, validate
+from longtail.checkpoint.saving import make_checkpoint, save_checkpoint
+from longtail.checkpoint.weight_files import FINAL, Weights, read_weights
+from longtail.config import apply_overrides, as_dict, from_dict, validate
+from longtail.console import logging_to_terminal
 from longtail.data.images import ImageFile, to_eight_bits
 from longtail.errors import UserError
 from longtail.evaluation.thresholds import DEFAULT_THRESHOLD
+from longtail.inference.adding import Lesson, fine_tuning_advice, thresholds_for
 from longtail.inference.streaming import Loaded, detect_stream
-from longtail.modeling import DetectionModel
+from longtail.modeling import DecoupledDetector, DetectionModel
+from longtail.outputs import Outputs
 from longtail.structures.classes import Classes
 
-Input = str | os.PathLike[str] | Image.Image | np.ndarray
+FilePath = str | os.PathLike[str]
+Input = FilePath | Image.Image | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,11 @@ class Detector:
     classes: Classes
     thresholds: dict[str, float] = field(default_factory=dict)
     """Each class's minimum score, by name, as chosen on the run's validation set."""
+    origin: Weights = field(default_factory=lambda: Weights("the model", {}))
+    """The checkpoint that it was loaded from, without its tensors."""
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], overrides: Sequence[Any] = ()) -> "Detector":
+    def load(cls, path: FilePath, overrides: Sequence[Any] = ()) -> "Detector":
         """From a checkpoint or a run's folder. `overrides` are KEY, VALUE, ... of the config."""
         weights = read_weights(os.fspath(path))
         if not (weights.config and weights.classes):
@@ -49,7 +57,48 @@ class Detector:
         apply_overrides(cfg, ["MODEL.DEVICE", "auto", "TEST.ORACLE_CLASSES", False, *overrides])
         validate(cfg)
         model = load_model(cfg, weights, weights.classes, choose_device(cfg))
-        return cls(model, cfg, weights.classes, weights.thresholds or {})
+        return cls(
+            model, cfg, weights.classes, weights.thresholds or {}, replace(weights, state={})
+        )
+
+    def add_classes(
+        self,
+        object_centric: FilePath | Sequence[FilePath] = (),
+        annotations: FilePath = "",
+        image_root: FilePath = "",
+    ) -> "Detector":
+        """A detector that also knows the classes of some examples. This one is left as it is.
+
+        Args:
+            object_centric: folders with one folder of photos for each class.
+            annotations: a dataset, in whose images known classes may be unlabelled.
+            image_root: where that dataset's images are, if it does not say.
+        """
+        if not isinstance(self.model, DecoupledDetector):
+            raise UserError(fine_tuning_advice(self.origin.source))
+        self.model.require_classifier()
+        roots = (
+            [object_centric] if isinstance(object_centric, str | os.PathLike) else object_centric
+        )
+        files = list(map(os.fspath, roots)), os.fspath(annotations), os.fspath(image_root)
+        with logging_to_terminal():
+            lesson = Lesson.find(self.classes, *files)
+            model = lesson.teach(self.model, self.cfg, self.classes)
+        thresholds = thresholds_for(lesson.classes, self.thresholds)
+        return replace(self, model=model, classes=lesson.classes, thresholds=thresholds)
+
+    def save(self, folder: FilePath) -> Path:
+        """Writes the folder's model_final.pth. It replaces only a file that was saved this way."""
+        origin, path = self.origin, Path(folder).expanduser() / FINAL
+        cfg = from_dict(origin.config or as_dict(self.cfg))
+        cfg.MODEL.MASK_ON, cfg.MODEL.ROI_HEADS.NUM_CLASSES = self.cfg.MODEL.MASK_ON, 0
+        checkpoint = make_checkpoint(
+            self.model.network, cfg, self.classes, origin.stage or "train", origin.step
+        )
+        outputs = Outputs(path.parent, "add-classes", inputs=[origin.source])
+        outputs.check([path])
+        save_checkpoint(checkpoint | {"thresholds": self.thresholds or None}, outputs, path)
+        return path
 
     @property
     def class_names(self) -> list[str]:
