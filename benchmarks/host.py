@@ -53,10 +53,10 @@ def stock_loading(annotations: str) -> float:
 def our_mosaics(folder: str, count: int) -> float:
     import cv2
 
+    from longtail.data.object_centric import ObjectCentric
     from longtail.data.stream import Stream
     from longtail.data.transforms import Pipeline, RandomFlip, ResizeShortestEdge
     from longtail.mosaicos.mosaic import Mosaics
-    from longtail.mosaicos.object_centric import ObjectCentric
     from longtail.mosaicos.tiles import FixedTiles, fixed_boxes
 
     cv2.setNumThreads(0)
