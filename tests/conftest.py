@@ -8,7 +8,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 import pytest
-from helpers import run_smoke
+from helpers import read_json, run_decoupled, run_smoke, write_json
 from hypothesis import settings
 
 from longtail.cli import main
@@ -22,10 +22,11 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keeps a file's tests in one process, and all that share the slowest fixture."""
-    slow = {item.path for item in items if "learned_run" in item.fixturenames}
+    """Keeps a file's tests in one process, and all that share a slow fixture."""
+    slow = ("decoupled_run", "learned_run")
+    groups = {item.path: name for name in slow for item in items if name in item.fixturenames}
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("learned" if item.path in slow else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(groups.get(item.path, item.path.stem)))
 
 
 def pytest_runtest_setup(item):
@@ -79,6 +80,18 @@ def learned_run(tmp_path_factory):
     settings = ["STAGES", "{}", "SOLVER", solver, "OUTPUT_DIR", str(folder / "run")]
     main(["train", "demo", *dataset, *settings, "DATALOADER.REPEAT_THRESHOLD", "0.3"])
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def decoupled_run(tmp_path_factory):
+    """A short run of a tiny own_data. Its data is in ../data. It does not know the blue star."""
+    data = tmp_path_factory.mktemp("decoupled") / "data"
+    write_dataset(data, train=60, val=24, per_class=6)
+    file = read_json(data / "train.json")
+    star = file["categories"].pop()["id"]
+    file["annotations"] = [own for own in file["annotations"] if own["category_id"] != star]
+    write_json(data / "train.json", file)
+    return run_decoupled(data, data.parent / "run", {"SOLVER.MAX_ITER": 150})
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from longtail.cli import main
 from longtail.config import load_config
 from longtail.engine.optimizer import Optimizer
 from longtail.engine.step import TrainingStep
-from longtail.modeling import LongTailRCNN
+from longtail.modeling import build_model
 from longtail.structures.batch import collate
 from longtail.structures.classes import Category, Classes
 from longtail.structures.nested import tensors_in
@@ -56,6 +56,31 @@ def tiny_config(settings=None):
         "STAGES": {},
     }
     return load_config("smoke", overrides(base | (settings or {})))
+
+
+TINY_DECOUPLED = {
+    "MODEL.DEVICE": "cpu",
+    "MODEL.WEIGHTS": "",
+    "MODEL.TIMM.NAME": "test_vit",
+    "MODEL.PIXEL_STD": "(58, 58, 58)",
+    "MODEL.REFINER": "{OBJECTS: 3, PROPOSALS: 3}",
+    "MODEL.RPN.POST_NMS_TOPK_TEST": 16,
+    "INPUT.MAX_SIZE_TRAIN": 128,
+    "INPUT.MAX_SIZE_TEST": 128,
+    "INPUT.OBJECT_CENTRIC_SIZE": 48,
+    "DATALOADER.NUM_WORKERS": 0,
+    "SOLVER.AMP.ENABLED": False,
+}
+"""own_data on a tiny backbone with random weights."""
+
+
+def decoupled_config(settings=None):
+    return load_config("own_data", overrides(TINY_DECOUPLED | (settings or {})))
+
+
+def run_decoupled(data, output, settings=None, *flags):
+    settings = TINY_DECOUPLED | (settings or {})
+    return run_smoke(data, output, settings, "--config-file", "own_data", *flags)
 
 
 def enliven(model):
@@ -140,11 +165,11 @@ class NoHostValues(TorchFunctionMode):
 
 def assert_reads_nothing_back(cfg):
     """A meta tensor has no values to read. The two modes also refuse values sent from the host."""
-    model = LongTailRCNN(cfg, CLASSES).to("meta")
+    model = build_model(cfg, CLASSES).to("meta")
     batch = batch_of((64, 90, 3), (50, 64, 0)).to("meta")
-    model(batch)  # the first step of a shape may prepare constants
+    model.losses(batch)  # the first step of a shape may prepare constants
     with NoHostOperands(), NoHostValues():
-        sum(model(batch).values()).backward()
+        sum(model.losses(batch).values()).backward()
     assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
 
 

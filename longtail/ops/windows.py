@@ -21,9 +21,13 @@ def grown(boxes: Tensor, factor: float) -> Tensor:
     return torch.cat([centres - half, centres + half], -1)
 
 
+def cell_centres(count: int, device: torch.device) -> Tensor:
+    return torch.arange(count, device=device).float() + 0.5  # ONNX would make it float64
+
+
 def bin_centres(count: int, device: torch.device) -> Tensor:
     """Of `count` equal parts of the interval from 0 to 1."""
-    return (torch.arange(count, device=device) + 0.5) / count
+    return cell_centres(count, device) / count
 
 
 def tents(start: Tensor, end: Tensor, cells: int, samples: int) -> Tensor:
@@ -34,7 +38,7 @@ def tents(start: Tensor, end: Tensor, cells: int, samples: int) -> Tensor:
     length = (end - start)[..., None]
     places = start[..., None] + bin_centres(samples, start.device) * length
     width = (length / samples).clamp(min=1)[..., None]
-    distance = (torch.arange(cells, device=start.device) + 0.5 - places[..., None]).abs()
+    distance = (cell_centres(cells, start.device) - places[..., None]).abs()
     return (1 - distance / width).clamp(min=0) / width
 
 
@@ -80,7 +84,7 @@ def gaussians(boxes: Tensor, height: int, width: int, sigma: float) -> Tensor:
     """Weights [B, R, h, w] that sum to 1, for `boxes` in cells. `sigma` is a share of a side."""
 
     def along(start: Tensor, end: Tensor, cells: int) -> Tensor:
-        offsets = torch.arange(cells, device=boxes.device) + 0.5 - (start + end)[..., None] / 2
+        offsets = cell_centres(cells, boxes.device) - (start + end)[..., None] / 2
         spread = ((end - start) * sigma).clamp(min=_MIN_SIGMA)[..., None]
         return (-0.5 * (offsets / spread) ** 2).clamp(min=-30).softmax(-1)  # no denormals
 

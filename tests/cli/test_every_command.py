@@ -24,7 +24,7 @@ def empty_charts(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def commands(shapes, smoke_run, tmp_path_factory):
+def commands(shapes, smoke_run, decoupled_run, tmp_path_factory):
     """For each command that writes files, its arguments as a function of the output folder."""
     inputs = tmp_path_factory.mktemp("inputs")
     image, video, classes = (
@@ -60,6 +60,9 @@ def commands(shapes, smoke_run, tmp_path_factory):
         "pseudo-label": lambda out: [
             *("pseudo-label", smoke_run, classes, *every_box, "--output", out / "labels.json")
         ],
+        "add-classes": lambda out: [
+            *("add-classes", decoupled_run, "--object-centric", classes, "--output", out)
+        ],
         "coco-lt": lambda out: ["coco-lt", coco, "--output", out / "split.json"],
     }
 
@@ -70,7 +73,7 @@ def files_in(folder):
 
 
 WRITERS = ["train", "eval-only", "predict", "report", "export", "export onnx", "mosaic"]
-WRITERS += ["pseudo-label", "coco-lt"]
+WRITERS += ["add-classes", "pseudo-label", "coco-lt"]
 
 
 @pytest.mark.parametrize("name", WRITERS)

@@ -124,9 +124,9 @@ def test_stages_override_the_run_and_not_each_other():
 @pytest.mark.parametrize(
     ("images", "batch", "mosaics"), [((), 16, 0), ("a", 16, 2), ("a", 12, 2), ("a", 2, 1)]
 )
-def test_own_data_has_mosaics_if_it_has_pictures(images, batch, mosaics):
+def test_own_data_rcnn_has_mosaics_if_it_has_pictures(images, batch, mosaics):
     settings = {"DATASETS.OBJECT_CENTRIC": images, "SOLVER.IMS_PER_BATCH": batch}
-    validate(cfg := load_config("own_data", overrides(settings)))
+    validate(cfg := load_config("own_data_rcnn", overrides(settings)))
     assert round(stages_of(cfg)[0].cfg.INPUT.MOSAIC.SHARE * batch) == mosaics
 
 

@@ -298,6 +298,7 @@ CLAIMS = {
     "cascade": is_cascade,
     "cosine": is_cosine,
     "crt": is_crt,
+    "refine": lambda s: s.losses().get("loss_refine_box", 0) > 0,
     "ecm": is_ecm,
     "eql": lambda s: s.has_loss("EQL") and is_uniform(s),
     "eqlv2": lambda s: s.has_loss("EQLv2") and is_uniform(s),

@@ -24,11 +24,11 @@ def dataset(shapes, tmp_path, monkeypatch):
     return tmp_path / "my shapes"
 
 
-@pytest.mark.parametrize(("has_gpu", "backbone"), [(True, "resnet"), (False, "vit")])
-def test_the_recipe_suits_the_device(has_gpu, backbone, dataset, monkeypatch):
-    monkeypatch.setattr("longtail.engine.own_data.uses_gpus", lambda _: has_gpu)
+def test_the_default_recipe_and_folder(dataset):
     validate(cfg := OwnData.configure(str(dataset / "train.json"), None, [], resume=True).cfg)
-    assert backbone in cfg.MODEL.BACKBONE.NAME and cfg.OUTPUT_DIR == "output/my shapes"
+    assert (
+        cfg.MODEL.META_ARCHITECTURE == "DecoupledDetector" and cfg.OUTPUT_DIR == "output/my shapes"
+    )
 
 
 def test_it_holds_out_images_and_resumes_on_them_after_a_move(dataset, shapes, tmp_path, capsys):

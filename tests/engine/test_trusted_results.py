@@ -165,10 +165,10 @@ def caps(cfg):
 @pytest.mark.parametrize(
     ("text", "objects", "federated", "expected"),
     [
-        ("_BASE_: own_data", 50, False, (100, 1000, 1000)),
-        ("_BASE_: own_data", 240, False, (480, 1000, 1920)),
-        ("_BASE_: [own_data, parts/r18_small]", 240, False, (480, 960, 1920)),
-        ("_BASE_: own_data\nTEST: {DETECTIONS_PER_IMAGE: 100}", 240, False, (100, 1000, 1920)),
+        ("_BASE_: own_data_rcnn", 50, False, (100, 1000, 1000)),
+        ("_BASE_: own_data_rcnn", 240, False, (480, 1000, 1920)),
+        ("_BASE_: [own_data_rcnn, parts/r18_small]", 240, False, (480, 960, 1920)),
+        ("_BASE_: own_data_rcnn\nTEST: {DETECTIONS_PER_IMAGE: 100}", 240, False, (100, 1000, 1920)),
         ("_BASE_: lvis_v1/r50_cab", 774, True, (300, 1000, 1000)),
         ("_BASE_: coco/faster_r50", 93, False, (100, 1000, 1000)),
     ],

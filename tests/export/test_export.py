@@ -40,6 +40,7 @@ STOCK_CANNOT = {
     "ECM": {f"{BOX}.CLS_LOSS.NAME": "ECM"},
     "cosine": {f"{BOX}.COSINE_SCALE": 5, f"{MASK}.COSINE_SCALE": 5, f"{MASK}.SHARING.ALPHA": 0.5},
     "cascade": CASCADE | {f"{BOX}.SHARING.ALPHA": 0.5},
+    "refiner": CASCADE | {"MODEL.REFINER.ENABLED": True},
     "timm": {
         "MODEL.BACKBONE.NAME": "build_timm_fpn_backbone",
         "MODEL.TIMM.NAME": "swin_tiny_patch4_window7_224",

@@ -43,6 +43,7 @@ def test_every_loss_with_every_sharing(loss, sharing):
             "MODEL.ROI_MASK_HEAD.COSINE_SCALE": 20,
         },
         {"INPUT.MOSAIC.TEACH": "classifier"},
+        {"MODEL.REFINER.ENABLED": True},
         {"MODEL.SELF_TRAINING.ENABLED": True, "MODEL.ADVERSARIAL.ENABLED": True},
         {
             "MODEL.BACKBONE.NAME": "build_timm_fpn_backbone",

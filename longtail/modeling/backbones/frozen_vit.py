@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from longtail.modeling.backbones.feature_cache import active_cache
 from longtail.modeling.backbones.vit import embeddings, plain_vit
 from longtail.ops import cells_inside
+from longtail.ops.windows import cell_centres
 
 NUM_LAYERS = 3
 _VERSION = 1  # raise it when the tokens of the same weights and pixels change
@@ -61,7 +62,7 @@ class FrozenViT(nn.Module):
         down = _bicubic(positions.shape[2], grids[:, 0], height)
         across = _bicubic(positions.shape[3], grids[:, 1], width)
         rows = down @ positions[0].permute(1, 2, 0).flatten(1)
-        patches = patches + across[:, None] @ rows.unflatten(2, (-1, self.width))
+        patches = patches + across[:, None] @ rows.reshape(count, height, -1, self.width)
 
         x = vit.norm_pre(torch.cat([extra.expand(count, -1, -1), patches.flatten(1, 2)], 1))
         prefix, outputs, mask = vit.num_prefix_tokens, [], None
@@ -70,7 +71,7 @@ class FrozenViT(nn.Module):
         for block in vit.blocks:
             outputs.append(x := block(x, attn_mask=mask))
         tokens = torch.stack([vit.norm(outputs[layer])[:, prefix:] for layer in self.layers], 2)
-        return tokens.unflatten(1, (height, width)).half()
+        return tokens.reshape(count, height, width, NUM_LAYERS, self.width).half()
 
     def _key(self, pixels: Tensor) -> str:
         """A digest of all that an image's tokens depend on."""
@@ -91,8 +92,8 @@ def _forget_digest(backbone: FrozenViT, _: object) -> None:
 
 def _bicubic(source: int, lengths: Tensor, padded: int) -> Tensor:
     """Matrices [B, padded, source] that resample to `lengths` [B], with antialiasing as in timm."""
-    step = (source / lengths)[:, None, None]
-    own, theirs = (torch.arange(n, device=lengths.device) + 0.5 for n in (padded, source))
+    step = (source / lengths.float())[:, None, None]
+    own, theirs = (cell_centres(n, lengths.device) for n in (padded, source))
     d = ((own[:, None] * step).clamp(max=source) - theirs).abs() / step.clamp(min=1)
     weights = torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, -0.5 * (d - 1) * (d - 2) ** 2)
     weights = weights * (d < 2)

@@ -42,7 +42,7 @@ def gradient_histograms(views: Views, boxes: Tensor) -> Tensor:
     dx = crops[..., 1:-1, 2:] - crops[..., 1:-1, :-2]
     dy = crops[..., 2:, 1:-1] - crops[..., :-2, 1:-1]
     strength = (dx * dx + dy * dy).sqrt() + 1e-3
-    angles = torch.arange(_ORIENTATIONS, device=dx.device)[:, None, None] * (
+    angles = torch.arange(_ORIENTATIONS, device=dx.device).float()[:, None, None] * (
         2 * math.pi / _ORIENTATIONS
     )
     cosines = (dx / strength * angles.cos() + dy / strength * angles.sin()).clamp(min=0)

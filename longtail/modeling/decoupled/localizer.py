@@ -15,6 +15,7 @@ from longtail.modeling.blocks import Residual, conv_block, merged
 from longtail.modeling.interface import Losses
 from longtail.modeling.refiner.network import FINE_CHANNELS
 from longtail.ops.boxes import pairwise_iou
+from longtail.ops.windows import cell_centres
 from longtail.structures.batch import Batch
 
 _WIDTH = 96
@@ -71,7 +72,7 @@ class Localizer(nn.Module):
         outputs = self.predictor(fine).float().flatten(2).transpose(1, 2)
 
         step = self.stride / 2
-        y, x = ((torch.arange(n, device=fine.device) + 0.5) * step for n in (height, width))
+        y, x = (cell_centres(n, fine.device) * step for n in (height, width))
         points = torch.stack(torch.broadcast_tensors(x, y[:, None]), -1).flatten(0, 1)
         reach = F.softplus(outputs[..., 1:]) ** 2 * self.stride
         boxes = torch.cat([points - reach[..., :2], points + reach[..., 2:]], -1)

@@ -47,6 +47,16 @@ class Seen(NamedTuple):
     views: Views
 
 
+class Located(NamedTuple):
+    """What may be objects, before they have classes."""
+
+    boxes: Tensor  # [B, R, 4]
+    masks: Tensor | None  # [B, R, M, M]
+    confidence: Tensor  # [B, R]
+    tokens: Tensor  # [B, R, D], the classifier's two inputs
+    shapes: Tensor
+
+
 @META_ARCH_REGISTRY.register()
 class DecoupledDetector(DetectionModel):
     has_fast_path = True
@@ -124,16 +134,24 @@ class DecoupledDetector(DetectionModel):
 
     def detect_in(self, pixels: Tensor, sizes: Tensor, floors: Tensor | None = None) -> Detections:
         self.require_classifier()
+        return self.classify(self.locate(pixels, sizes), floors)
+
+    def locate(self, pixels: Tensor, sizes: Tensor) -> Located:
+        """The part of detecting that no class has a say in."""
         seen, count = self.see(pixels, sizes), self.num_proposals
         boxes, objectness = self.propose(seen, count)
         refined, source, valid = self.refiner.refine(
             seen.views, boxes, objectness, objectness > 0, count
         )
         confidence = objectness.gather(1, source) ** 0.25 * refined.confidence() * valid
-        with ops.no_autocast(boxes):
-            scores = self.classifier(*self.describe(seen, refined)) * confidence[..., None]
-        found = select(refined.boxes, scores, self.min_score, self.cap, floors)
-        if (masks := refined.masks_in_boxes()) is None:
+        masks = refined.masks_in_boxes()
+        return Located(refined.boxes, masks, confidence, *self.describe(seen, refined))
+
+    def classify(self, located: Located, floors: Tensor | None = None) -> Detections:
+        with ops.no_autocast(located.boxes):
+            scores = self.classifier(located.tokens, located.shapes) * located.confidence[..., None]
+        found = select(located.boxes, scores, self.min_score, self.cap, floors)
+        if (masks := located.masks) is None:
             return found
         chosen = ops.take(masks.flatten(2), found.proposal)
         return found._replace(masks=chosen.reshape(*found.scores.shape, *masks.shape[2:]))
