@@ -1,4 +1,4 @@
-# Add it to a recipe, as in `_BASE_: [own_data, my_method.yaml]`.
+# Add it to a recipe, as in `_BASE_: [own_data_rcnn, my_method.yaml]`.
 MODEL.ROI_BOX_HEAD:
   NAME: GatedHead
   CLASSIFIER.NAME: UnitWeights
