@@ -91,6 +91,7 @@ def check_continues(cfg: CfgNode, digests: DataDigests, checkpoint: Checkpoint) 
         raise UserError(
             f"Cannot resume {cfg.OUTPUT_DIR} with a changed config:\n  "
             + "\n  ".join(changes.values())
+            + f"\n`longtail train {cfg.OUTPUT_DIR} --resume` continues it with its own config."
             + f"\n{_START_ANEW}"
         )
 

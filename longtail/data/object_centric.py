@@ -36,6 +36,7 @@ class ObjectCentric:
             text += f" {len(without):,} classes have none: {', '.join(without)}."
         if self.unmatched:
             text += f" Folders that match no class, or several: {some(self.unmatched)}."
+            text += " DATASETS.ADD_CLASSES True makes classes of those that are new."
         return text
 
 

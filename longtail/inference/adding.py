@@ -168,5 +168,5 @@ def _counted(known: Classes, categories: list[Category], annotated: Dataset | No
                 images[place[name]] += part.image_counts[own]
                 instances[place[name]] += part.instance_counts[own]
                 scales[place[name]] += part.instance_counts[own] * part.mean_scales[own]
-    columns = (column.tolist() for column in (images, instances, scales / instances.clip(1)))
-    return Classes(categories, *columns, known.num_images + added.num_images)
+    means, num_images = scales / instances.clip(1), known.num_images + added.num_images
+    return Classes(categories, images.tolist(), instances.tolist(), means.tolist(), num_images)

@@ -80,7 +80,7 @@ class Detector:
         roots = (
             [object_centric] if isinstance(object_centric, str | os.PathLike) else object_centric
         )
-        files = list(map(os.fspath, roots)), os.fspath(annotations), os.fspath(image_root)
+        files = [os.fspath(root) for root in roots], os.fspath(annotations), os.fspath(image_root)
         with logging_to_terminal():
             lesson = Lesson.find(self.classes, *files)
             model = lesson.teach(self.model, self.cfg, self.classes)

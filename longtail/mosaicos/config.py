@@ -61,6 +61,8 @@ _LIMITS = {
 @add_check
 def _check(cfg: CfgNode) -> Iterator[str]:
     yield from violations(cfg, _LIMITS)
+    if cfg.DATASETS.ADD_CLASSES and not cfg.DATASETS.OBJECT_CENTRIC:
+        yield "DATASETS.ADD_CLASSES needs DATASETS.OBJECT_CENTRIC, whose folders name the classes."
     share, batch, losses = cfg.INPUT.MOSAIC.SHARE, cfg.SOLVER.IMS_PER_BATCH, cfg.MODEL.LOSSES
     if 0 < share < 1 and not 0 < round(share * batch) < batch:
         yield f"INPUT.MOSAIC.SHARE {share} cannot split a SOLVER.IMS_PER_BATCH of {batch}."

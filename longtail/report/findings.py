@@ -9,6 +9,12 @@ from longtail.report.saved_run import Analysis, SavedRun
 from longtail.structures.classes import FREQUENCY_GROUPS
 
 _NOTHING_LEARNED = 1.0  # AP50
+_RCNNS = ("LongTailRCNN", "GeneralizedRCNN")
+_DECOUPLED_REMEDIES = {
+    Verdict.WRONG_CLASS: "Most is lost in classifying. Give `longtail add-classes` more photos.",
+    Verdict.LOOSE_BOX: "Most is lost to loose boxes. Try more steps.",
+    Verdict.MISSED: "Most is lost to objects with no confident box. Raise INPUT.MAX_SIZE_TRAIN.",
+}
 
 
 def findings(run: SavedRun, analysis: Analysis | None) -> Iterator[str]:
@@ -59,10 +65,9 @@ def _change_by_stage(run: SavedRun) -> Iterator[str]:
 
 def _remedy(run: SavedRun, verdict: Verdict) -> str:
     cfg = run.stages[-1].cfg
-    if cfg.MODEL.META_ARCHITECTURE not in (
-        "LongTailRCNN",
-        "GeneralizedRCNN",
-    ):  # the parts suit these
+    if cfg.MODEL.META_ARCHITECTURE == "DecoupledDetector":
+        return _DECOUPLED_REMEDIES[verdict]
+    if cfg.MODEL.META_ARCHITECTURE not in _RCNNS:  # which the parts suit
         return f"The commonest error is: {verdict}."
     head = cfg.MODEL.ROI_BOX_HEAD
     if verdict == Verdict.WRONG_CLASS:

@@ -2,16 +2,28 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_weights, read_json, run_decoupled, weights_of
+from detectron2.structures import pairwise_iou
+from helpers import (
+    ROOT,
+    TINY_DECOUPLED,
+    assert_same_weights,
+    read_json,
+    run_decoupled,
+    smoke_arguments,
+    weights_of,
+)
 
 from longtail import Detector
 from longtail.config import load_config
+from longtail.data.synthetic import write_dataset
 from longtail.engine.input_size import fit_sizes
 from longtail.engine.muon import orthogonalized
 from longtail.errors import UserError
@@ -47,6 +59,30 @@ def test_resuming_is_exact_with_a_cold_cache_and_evaluations_between(shapes, tmp
     run_decoupled(shapes, cut, SHORT | {"TEST.EVAL_PERIOD": 3}, "--resume")
     assert_same_weights(whole, cut)
     assert scores_of(whole) == scores_of(cut)
+
+
+def test_everything_works_in_bf16(decoupled_run, shapes, tmp_path, monkeypatch):
+    image = decoupled_run.parent / "data/images/val_00002.jpg"
+    expected = Detector.load(decoupled_run)(image)
+    monkeypatch.setattr("longtail.torch_private.has_bf16_instructions", lambda: True)
+    detector = Detector.load(decoupled_run, ["SOLVER.AMP.ENABLED", True, "MODEL.DEVICE", "cpu"])
+    found = detector.add_classes(shapes / "object_centric")(image)
+    assert pairwise_iou(found.pred_boxes, expected.pred_boxes[:1]).max() > 0.9
+    write_dataset(few := tmp_path / "data", train=4, val=1, per_class=1)
+    run = run_decoupled(few, tmp_path / "run", {"SOLVER.MAX_ITER": 1, "SOLVER.AMP.ENABLED": True})
+    assert "in bfloat16" in (run / "log.txt").read_text() and "bbox" in scores_of(run)
+
+
+def test_two_processes_train_and_fit_one_model(shapes, tmp_path):
+    arguments = smoke_arguments(
+        shapes, tmp_path, TINY_DECOUPLED | SHORT, "--config-file", "own_data"
+    )
+    subprocess.run(
+        [sys.executable, ROOT / "train_net.py", "--num-gpus", "2", *arguments], check=True
+    )
+    detector = Detector.load(tmp_path)
+    counts = detector.model.classifier.object_counts.tolist()
+    assert counts == [count + 3 for count in detector.classes.instance_counts]
 
 
 def test_the_export_agrees_at_any_size(decoupled_run, tmp_path):

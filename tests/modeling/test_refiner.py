@@ -11,6 +11,7 @@ from helpers import (
     tiny_config,
 )
 
+from longtail import ops
 from longtail.acceleration.graphs import StaticBatches
 from longtail.config import validate
 from longtail.errors import UserError
@@ -47,8 +48,13 @@ def test_selection_lowers_overlaps_drops_duplicates_and_keeps_classes_apart():
 def test_it_combines_with_the_rcnns_other_parts(settings):
     model = enliven(build_model(tiny_config(REFINE | settings), CLASSES))
     batch = batch_of((64, 96, 9), (64, 64, 0))
-    sum(model.losses(batch).values()).backward()
-    assert all(p.grad.isfinite().all() and p.grad.any() for p in model.refiner.up1.parameters())
+    optimizer, errors = torch.optim.Adam(model.refiner.parameters(), 0.01), []
+    for _ in range(8):
+        optimizer.zero_grad()
+        errors.append(model.losses(batch)["loss_refine_box"])
+        errors[-1].backward()
+        optimizer.step()
+    assert errors[-1] < errors[0]
     found = model.eval().detect(batch)
     assert found.masks.shape[:2] == found.scores.shape and found.scores.isfinite().all()
     assert found.valid.any() or "TEST.ORACLE_CLASSES" in settings
@@ -79,6 +85,25 @@ def test_it_trains_on_a_graphs_padded_batch_whatever_the_padding_holds(counts):
     losses[0].sum().backward()
     assert losses[0].equal(losses[1])
     assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
+
+
+@pytest.mark.parametrize("form", ["kernels", "bf16"])
+def test_its_losses_are_the_same_in_the_faster_forms(form):
+    if form == "kernels":
+        pytest.importorskip("triton")
+    model, batch = build_model(decoupled_config(), CLASSES), batch_of((48, 60, 3), (40, 40, 1))
+    model.calibrate([batch])
+    model.candidates[True] = 64  # the interpreter is slow
+    losses = []
+    for is_on in (False, True):
+        torch.manual_seed(0)
+        with (
+            ops.use_kernels(is_on and form == "kernels" and not torch.cuda.is_available()),
+            torch.autocast("cpu", enabled=is_on and form == "bf16"),
+        ):
+            losses.append(torch.stack(list(model.losses(batch).values())))
+    losses[1].sum().backward()
+    torch.testing.assert_close(*losses, atol=0, rtol=0.25 if form == "bf16" else 1e-5)
 
 
 def test_an_rcnns_keys_are_refused_with_the_recipe_that_reads_them():

@@ -32,7 +32,7 @@ class FeatureCache:
         self.folder, self.max_bytes = folder, max_bytes
         self._opened = time.time()
         self._room = 0
-        self._is_full = False
+        self._is_full = self._has_missed = False
 
     def get(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
         path = self.folder / f"{key}.npz"
@@ -54,6 +54,9 @@ class FeatureCache:
         return features
 
     def _reserve(self, size: int) -> bool:
+        if not self._has_missed:
+            self._has_missed = True
+            logger.info(f"Caching features in {self.folder}. An image is slow only the first time.")
         if self._room < size and not self._is_full:
             self._room = self._make_room(size)
             self._is_full = self._room < size

@@ -27,7 +27,8 @@ class Examples(NamedTuple):
 
     @staticmethod
     def join(parts: Iterable["Examples"]) -> "Examples":
-        return Examples(*map(torch.cat, zip(*parts, strict=True)))
+        with torch.autocast("cpu", enabled=False):  # under which `cat` refuses float16
+            return Examples(*map(torch.cat, zip(*parts, strict=True)))
 
     def thinned(self, num_classes: int = 1) -> "Examples":
         """As many as a checkpoint keeps, by a lottery that follows from the rows alone."""

@@ -168,7 +168,7 @@ class DecoupledDetector(DetectionModel):
         for image in islice(images, -(-_CALIBRATION_IMAGES // comm.get_world_size())):
             tokens = self.backbone(self.pixels(image), image.sizes)
             inside = tokens[ops.cells_inside(image.sizes / stride, *tokens.shape[1:3])]
-            samples.append(inside[torch.randperm(len(inside))[:_TOKENS_AN_IMAGE]].cpu())
+            samples.append(inside[torch.randperm(len(inside))[:_TOKENS_AN_IMAGE]].float().cpu())
             with ops.no_autocast(tokens):
                 pooled = pool_tokens(tokens[..., -1, :], image.sizes, stride, image.boxes)
             objects.append(pooled[0, : int(image.counts)].cpu())
@@ -201,7 +201,7 @@ class DecoupledDetector(DetectionModel):
         """
         seen = self.see(self.pixels(batch), batch.sizes)
         boxes, objectness = self.propose(seen, _EXAMPLE_PROPOSALS)
-        if is_object_centric := bool(batch.is_pseudo.all()):
+        if batch.is_pseudo.all():
             main = (objectness * box_area(boxes).sqrt()).argmax(1, True)
             refined = self.refiner.once(seen.views, ops.take(boxes, main))
             labels = batch.classes[:, :1]
@@ -216,10 +216,9 @@ class DecoupledDetector(DetectionModel):
             is_clear = (iou >= _FOREGROUND) | (iou < _BACKGROUND) & batch.localizes[:, None]
             keep = is_clear & (is_object | F.pad(objectness > 0, (slots, 0)))
         tokens, shapes = self.describe(seen, refined)
-        images = keep.nonzero()[:, 0].cpu()
-        columns = (column[keep].cpu() for column in (tokens, shapes.half(), labels))
-        is_centric = torch.full_like(images, is_object_centric, dtype=torch.bool)
-        return Examples(*columns, images, is_object[keep].cpu(), is_centric)
+        images = torch.arange(len(keep), device=keep.device)[:, None].expand_as(keep)
+        columns = tokens, shapes.half(), labels, images, is_object, batch.is_pseudo[images]
+        return Examples(*(column[keep].cpu() for column in columns))
 
 
 def _from_all_processes(items: list[T]) -> list[T]:

@@ -28,9 +28,11 @@ def select(
     overlap = torch.cat([(iou * (part[:, None] > part[:, :, None])).amax(2) for part in parts], 2)
     scores = scores * (-(overlap**2) / _SOFTNESS).exp()
     has_area = (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
-    keep = (overlap <= _DUPLICATE) & (scores > min_score) & has_area[..., None]
-    if floors is not None:
-        keep &= scores >= floors[:, None]
+    keep = (overlap <= _DUPLICATE) & has_area[..., None]
+    if floors is None:
+        keep = keep & (scores > min_score)
+    else:
+        keep = keep & (scores >= floors[:, None])
         cap = max(int(keep.sum((1, 2)).max()), 1)
     scores, index = torch.where(keep, scores, -1).flatten(1).topk(min(cap, count * classes))
     source = index // classes
