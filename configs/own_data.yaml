@@ -16,8 +16,8 @@ INPUT:
   MAX_SIZE_TRAIN: auto
   MAX_SIZE_TEST: auto
   OBJECT_CENTRIC_SIZE: auto
-  RANDOM_FLIP: none
-DATALOADER: {SAMPLER_TRAIN: RepeatFactorTrainingSampler, NUM_WORKERS: 4}
+  RANDOM_FLIP: none  # MODEL.TOKEN_AUGMENTATION flips, unseen by the backbone and the classifier
+DATALOADER: {SAMPLER_TRAIN: RareObjects, NUM_WORKERS: 4}
 SOLVER:
   OPTIMIZER: Muon
   IMS_PER_BATCH: 4

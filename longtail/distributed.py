@@ -5,11 +5,14 @@ So each process is free to replay a CUDA graph, or not, whatever the others do.
 
 from collections.abc import Iterable
 from itertools import accumulate
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from detectron2.utils import comm
 from torch import Tensor, nn
+
+T = TypeVar("T")
 
 _ALIGNMENT = 64  # fused optimisers are slower on unaligned tensors
 
@@ -18,6 +21,10 @@ def summed_over_processes(value: Tensor) -> Tensor:
     if comm.get_world_size() > 1:
         dist.all_reduce(value)
     return value
+
+
+def from_all_processes(items: list[T]) -> list[T]:
+    return [item for own in comm.all_gather(items) for item in own]
 
 
 class GradientBuffer:

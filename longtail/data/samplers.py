@@ -72,6 +72,17 @@ class ClassFirst(Sampler):
         self.factors = class_first_factors(*scenes.objects(), len(scenes))
 
 
+@SAMPLER_REGISTRY.register()
+class RareObjects(Sampler):
+    """Favours images with many objects and with rare ones, more gently than repeat factors do."""
+
+    def __init__(self, cfg: CfgNode, scenes: Scenes) -> None:
+        images, labels = scenes.objects()
+        rarities = np.bincount(labels)[labels] ** -0.5
+        weights = np.sqrt(np.bincount(images, rarities, len(scenes)).clip(rarities.min()))
+        self.factors = weights / weights.mean()
+
+
 @add_check
 def _check_repeat_factors(cfg: CfgNode) -> Iterator[str]:
     threshold = cfg.DATALOADER.REPEAT_THRESHOLD

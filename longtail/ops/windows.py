@@ -37,7 +37,7 @@ def tents(start: Tensor, end: Tensor, cells: int, samples: int) -> Tensor:
     """
     length = (end - start)[..., None]
     places = start[..., None] + bin_centres(samples, start.device) * length
-    width = (length / samples).clamp(min=1)[..., None]
+    width = (length.abs() / samples).clamp(min=1)[..., None]
     distance = (cell_centres(cells, start.device) - places[..., None]).abs()
     return (1 - distance / width).clamp(min=0) / width
 

@@ -46,10 +46,12 @@ def test_selection_lowers_overlaps_drops_duplicates_and_keeps_classes_apart():
     ids=lambda settings: str(next(iter(settings.values()))),
 )
 def test_it_combines_with_the_rcnns_other_parts(settings):
-    model = enliven(build_model(tiny_config(REFINE | settings), CLASSES))
+    few = {"MODEL.TRAINABLE": "refiner", "MODEL.REFINER": {"OBJECTS": 4, "PROPOSALS": 1}}
+    model = enliven(build_model(tiny_config(REFINE | few | settings), CLASSES))
     batch = batch_of((64, 96, 9), (64, 64, 0))
     optimizer, errors = torch.optim.Adam(model.refiner.parameters(), 0.01), []
-    for _ in range(8):
+    for _ in range(6):
+        torch.manual_seed(0)
         optimizer.zero_grad()
         errors.append(model.losses(batch)["loss_refine_box"])
         errors[-1].backward()

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 
 from detectron2.config import CfgNode
 
-from longtail.config import flatten, get_cfg
+from longtail.config import add_keys, flatten, get_cfg
 from longtail.config.limits import FRACTION, POSITIVE, Limit, one_of, violations
 from longtail.errors import some
 from longtail.modeling.backbones.timm import check_timm_name
 
+add_keys({"MODEL.TOKEN_AUGMENTATION": {"FLIP": True, "ZOOM": 1.25}})
+
 _LIMITS = {
+    "MODEL.TOKEN_AUGMENTATION.ZOOM": Limit("from 1 to 2", lambda zoom: 1 <= zoom <= 2),
     "MODEL.LOSSES": Limit("all of them, or all but mask", lambda v: len({*v, "mask"}) == 5),
     "MODEL.REFINER.ENABLED": one_of(True),
     "MODEL.ROI_HEADS.SCORE_THRESH_TEST": FRACTION,
@@ -22,7 +25,10 @@ _LIMITS = {
 _READ = (
     *_LIMITS,
     *(f"MODEL.{key}" for key in ("DEVICE", "MASK_ON", "META_ARCHITECTURE", "PIXEL_", "REFINER.")),
-    *(f"MODEL.{key}" for key in ("RESET", "TIMM.NAME", "TRAINABLE", "WEIGHTS")),
+    *(
+        f"MODEL.{key}"
+        for key in ("RESET", "TIMM.NAME", "TOKEN_AUGMENTATION.", "TRAINABLE", "WEIGHTS")
+    ),
     "MODEL.RESNETS.STRIDE_IN_1X1",  # which all weights set
     "MODEL.ROI_HEADS.NUM_CLASSES",
 )

@@ -4,8 +4,7 @@ Only the first two take gradient steps, and they know no classes. Shapes: B imag
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +14,11 @@ from detectron2.utils import comm
 from torch import Tensor
 
 from longtail import ops
+from longtail.distributed import from_all_processes
 from longtail.errors import UserError
 from longtail.modeling.backbones.frozen_vit import NUM_LAYERS, FrozenViT
+from longtail.modeling.decoupled.augmentation import TokenAugmentation
+from longtail.modeling.decoupled.calibration import Calibration
 from longtail.modeling.decoupled.classifier import ExampleClassifier
 from longtail.modeling.decoupled.descriptors import gradient_histograms, pool_tokens
 from longtail.modeling.decoupled.examples import BACKGROUND, Examples, gather
@@ -32,9 +34,6 @@ from longtail.structures.batch import Batch
 from longtail.structures.classes import Classes
 from longtail.structures.detections import Detections
 
-T = TypeVar("T")
-
-_CALIBRATION_IMAGES, _TOKENS_AN_IMAGE = 200, 150
 _EXAMPLE_PROPOSALS = 25
 _FOREGROUND, _BACKGROUND = 0.5, 0.2  # IoUs; a proposal between them is no example
 
@@ -69,6 +68,10 @@ class DecoupledDetector(DetectionModel):
         self.whitening = Whitening(NUM_LAYERS, self.backbone.width)
         channels = self.whitening.channels
         self.localizer = Localizer(NUM_LAYERS * channels, self.backbone.stride)
+        own = cfg.MODEL.TOKEN_AUGMENTATION
+        self.augmentation = TokenAugmentation(
+            NUM_LAYERS * channels, self.backbone.stride, own.FLIP, own.ZOOM
+        )
         self.refiner = Refiner(cfg, classes, FINE_CHANNELS, NUM_LAYERS, channels, cfg.MODEL.MASK_ON)
         self.classifier = ExampleClassifier(len(classes), self.backbone.width)
         self.register_buffer("pixel_mean", torch.tensor(cfg.MODEL.PIXEL_MEAN), persistent=False)
@@ -94,16 +97,21 @@ class DecoupledDetector(DetectionModel):
         return pixels[:, :, :height, :width]
 
     def see(self, pixels: Tensor, sizes: Tensor) -> Seen:
-        stride, tokens = self.backbone.stride, self.backbone(pixels, sizes)
-        inside = ops.cells_inside(sizes / stride, tokens.shape[1], tokens.shape[2])
-        layers = self.whitening(tokens) * inside[..., None, None]
-        dense = self.localizer(layers.flatten(3).permute(0, 3, 1, 2), pixels, sizes)
-        views = self.refiner.views(pixels, sizes, (dense.fine, stride / 2), (layers, stride))
-        return Seen(tokens[..., -1, :], dense, views)
+        tokens = self.backbone(pixels, sizes)
+        return Seen(tokens[..., -1, :], *self._dense(self._whitened(tokens, sizes), pixels, sizes))
 
-    def propose(self, seen: Seen, count: int) -> tuple[Tensor, Tensor]:
-        candidates = self.candidates[self.training]
-        return seen.dense.proposals(seen.views.sizes, candidates, self.nms_threshold, count)
+    def _whitened(self, tokens: Tensor, sizes: Tensor) -> Tensor:
+        inside = ops.cells_inside(sizes / self.backbone.stride, tokens.shape[1], tokens.shape[2])
+        return self.whitening(tokens).flatten(3) * inside[..., None]
+
+    def _dense(self, whitened: Tensor, pixels: Tensor, sizes: Tensor) -> tuple[Dense, Views]:
+        stride, (count, height, width, _) = self.backbone.stride, whitened.shape
+        dense = self.localizer(whitened.permute(0, 3, 1, 2), pixels, sizes)
+        layers = whitened.reshape(count, height, width, NUM_LAYERS, -1)
+        return dense, self.refiner.views(pixels, sizes, (dense.fine, stride / 2), (layers, stride))
+
+    def propose(self, dense: Dense, sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return dense.proposals(sizes, self.candidates[self.training], self.nms_threshold, count)
 
     def describe(self, seen: Seen, refined: Refined) -> tuple[Tensor, Tensor]:
         """The classifier's inputs."""
@@ -113,9 +121,12 @@ class DecoupledDetector(DetectionModel):
             return tokens, gradient_histograms(seen.views, boxes)
 
     def losses(self, batch: Batch) -> Losses:
-        seen = self.see(self.pixels(batch), batch.sizes)
-        refining = self.refiner.losses(seen.views, *self.propose(seen, CANDIDATES), batch)
-        return self.localizer.losses(seen.dense, batch) | refining
+        pixels = self.pixels(batch)
+        whitened = self._whitened(self.backbone(pixels, batch.sizes), batch.sizes)
+        whitened, pixels, batch = self.augmentation(whitened, pixels, batch)
+        dense, views = self._dense(whitened, pixels, batch.sizes)
+        refining = self.refiner.losses(views, *self.propose(dense, batch.sizes, CANDIDATES), batch)
+        return self.localizer.losses(dense, batch) | refining
 
     @torch.no_grad()
     def detect(
@@ -139,7 +150,7 @@ class DecoupledDetector(DetectionModel):
     def locate(self, pixels: Tensor, sizes: Tensor) -> Located:
         """The part of detecting that no class has a say in."""
         seen, count = self.see(pixels, sizes), self.num_proposals
-        boxes, objectness = self.propose(seen, count)
+        boxes, objectness = self.propose(seen.dense, sizes, count)
         refined, source, valid = self.refiner.refine(
             seen.views, boxes, objectness, objectness > 0, count
         )
@@ -161,19 +172,14 @@ class DecoupledDetector(DetectionModel):
         """Weights that were trained before keep their whitening, which their heads expect."""
         if self.whitening.is_fitted:
             return
-        samples, objects, stride = [], [], self.backbone.stride
-        images = (
-            batch.select(slice(n, n + 1)) for batch in batches for n in range(len(batch.sizes))
+        calibration = Calibration.measure(
+            self.backbone, ((self.pixels(batch), batch) for batch in batches)
         )
-        for image in islice(images, -(-_CALIBRATION_IMAGES // comm.get_world_size())):
-            tokens = self.backbone(self.pixels(image), image.sizes)
-            inside = tokens[ops.cells_inside(image.sizes / stride, *tokens.shape[1:3])]
-            samples.append(inside[torch.randperm(len(inside))[:_TOKENS_AN_IMAGE]].float().cpu())
-            with ops.no_autocast(tokens):
-                pooled = pool_tokens(tokens[..., -1, :], image.sizes, stride, image.boxes)
-            objects.append(pooled[0, : int(image.counts)].cpu())
-        self.whitening.fit(torch.cat(_from_all_processes(samples)))
-        self.classifier.centre.copy_(torch.cat(_from_all_processes(objects)).mean(0))
+        self.whitening.fit(calibration.tokens)
+        with ops.no_autocast(self.progress):
+            pairs = self.whitening(calibration.mirror_pairs.to(self.device)).flatten(2).cpu()
+        self.augmentation.fit(pairs[:, 0], pairs[:, 1])
+        self.classifier.centre.copy_(calibration.objects.mean(0))
 
     @torch.no_grad()
     def fit(self, batches: Iterable[Batch]) -> None:
@@ -188,7 +194,7 @@ class DecoupledDetector(DetectionModel):
                 yield examples._replace(images=examples.images + first)
                 first += len(batch.sizes)
 
-        examples = Examples.join(_from_all_processes(gather(counted(), count))).thinned(count)
+        examples = Examples.join(from_all_processes(gather(counted(), count))).thinned(count)
         counts = sum(comm.all_gather(counts), torch.tensor(self.instance_counts))
         with ops.no_autocast(counts):
             self.classifier.fit(examples, counts)
@@ -200,7 +206,7 @@ class DecoupledDetector(DetectionModel):
         An image that does not `localize` may have unlabelled objects, and so gives no background.
         """
         seen = self.see(self.pixels(batch), batch.sizes)
-        boxes, objectness = self.propose(seen, _EXAMPLE_PROPOSALS)
+        boxes, objectness = self.propose(seen.dense, batch.sizes, _EXAMPLE_PROPOSALS)
         if batch.is_pseudo.all():
             main = (objectness * box_area(boxes).sqrt()).argmax(1, True)
             refined = self.refiner.once(seen.views, ops.take(boxes, main))
@@ -219,7 +225,3 @@ class DecoupledDetector(DetectionModel):
         images = torch.arange(len(keep), device=keep.device)[:, None].expand_as(keep)
         columns = tokens, shapes.half(), labels, images, is_object, batch.is_pseudo[images]
         return Examples(*(column[keep].cpu() for column in columns))
-
-
-def _from_all_processes(items: list[T]) -> list[T]:
-    return [item for own in comm.all_gather(items) for item in own]
