@@ -154,7 +154,7 @@ class DecoupledDetector(DetectionModel):
         refined, source, valid = self.refiner.refine(
             seen.views, boxes, objectness, objectness > 0, count
         )
-        confidence = objectness.gather(1, source) ** 0.25 * refined.confidence() * valid
+        confidence = objectness.gather(1, source) ** 0.125 * refined.confidence() * valid
         masks = refined.masks_in_boxes()
         return Located(refined.boxes, masks, confidence, *self.describe(seen, refined))
 
