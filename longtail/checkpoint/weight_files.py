@@ -59,8 +59,10 @@ class Weights:
         return [name for name in classes.names if name not in known]
 
     def has_masks_for(self, classes: Classes) -> bool:
+        """A refiner's masks do not count: they come from layers that boxes go on training."""
         knows_a_class = len(self.unknown(classes)) < len(classes)
-        return knows_a_class and any(".mask_head." in key for key in self.state)
+        own = (key for key in self.state if not key.startswith("refiner."))
+        return knows_a_class and any(".mask_head." in key for key in own)
 
 
 def read_weights(name: str) -> Weights:

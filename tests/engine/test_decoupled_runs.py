@@ -105,7 +105,7 @@ def test_a_folder_becomes_a_class_only_when_asked_and_never_an_imagenet_id(decou
     assert weights_of(run)["whitening.basis"].equal(weights_of(decoupled_run)["whitening.basis"])
 
 
-def test_boxes_alone_train_and_a_broken_image_is_skipped(shapes, tmp_path):
+def test_boxes_alone_fine_tune_it_and_a_broken_image_is_skipped(decoupled_run, shapes, tmp_path):
     data = shutil.copytree(shapes, tmp_path / "data")
     file = read_json(data / "train.json")
     for annotation in file["annotations"]:
@@ -113,7 +113,8 @@ def test_boxes_alone_train_and_a_broken_image_is_skipped(shapes, tmp_path):
     (data / "train.json").write_text(json.dumps(file))
     for image in ("images/train_00003.jpg", "object_centric/red disc/0.jpg"):
         (data / image).write_bytes(b"not an image")
-    run = run_decoupled(data, tmp_path / "run", SHORT | {"TEST.METRICS": "fixed"})
+    settings = {"MODEL.WEIGHTS": decoupled_run, "TEST.METRICS": "fixed"}
+    run = run_decoupled(data, tmp_path / "run", SHORT | settings)
     assert list(scores_of(run)) == ["bbox"] and "AP_fixed" in scores_of(run)["bbox"]
 
 

@@ -1,6 +1,7 @@
 """How the refiner is trained, and how it is run. Shapes: B images, R boxes in each."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor
 from longtail import ops
 from longtail.config import add_check, add_keys
 from longtail.config.limits import POSITIVE, Limit, one_of, violations
+from longtail.errors import UserError
 from longtail.modeling.interface import Losses
 from longtail.modeling.refiner.network import (
     BINS,
@@ -28,6 +30,7 @@ add_keys({"MODEL.REFINER": {"ENABLED": False, "OBJECTS": 6, "PROPOSALS": 8, "PAS
 CANDIDATES = 60  # the best proposals, from which training draws
 _REACH = 0.35  # the IoU from which a box is taught to move to its object
 _DUPLICATE = 0.8  # the IoU at which two boxes are one, between passes
+_BOXES_AT_ONCE = 300  # of each image
 
 
 class Refiner(RefinerNetwork):
@@ -46,9 +49,11 @@ class Refiner(RefinerNetwork):
         own = cfg.MODEL.REFINER
         self.num_objects, self.num_proposals = own.OBJECTS, own.PROPOSALS
         self.passes = own.PASSES_TEST
-        self.learns_masks = masks and "mask" in cfg.MODEL.LOSSES
-        if self.mask_head is not None:
-            self.mask_head.requires_grad_(self.learns_masks)
+        if masks and "mask" not in cfg.MODEL.LOSSES:
+            raise UserError(
+                "Training the refiner without masks would ruin its masks. Give every stage masks "
+                "and the mask loss, or set MODEL.MASK_ON False."
+            )
         counts = torch.tensor(classes.instance_counts).clamp(min=1)
         self.register_buffer("class_weights", counts**-0.3, persistent=False)
 
@@ -70,7 +75,7 @@ class Refiner(RefinerNetwork):
             "loss_refine_box": ops.masked_mean(0.5 * side_errors + 2 * box_errors, near),
             "loss_refine_iou": 2 * ops.masked_mean(_quality_errors(refined.quality, iou), valid),
         }
-        if self.learns_masks:
+        if self.mask_head is not None:
             losses |= _mask_losses(refined, batch, matched, iou, near, valid)
         return losses
 
@@ -94,7 +99,11 @@ class Refiner(RefinerNetwork):
 
     def once(self, views: Views, boxes: Tensor) -> Refined:
         """One pass, with the boxes cut to their images."""
-        refined = self(views, boxes)
+        parts = [self(views, some) for some in boxes.split(_BOXES_AT_ONCE, 1)]
+        fields: list[Any] = [
+            None if own[0] is None else torch.cat(own, 1) for own in zip(*parts, strict=True)
+        ]
+        refined = Refined(*fields)
         return refined._replace(boxes=ops.clip_boxes(refined.boxes, views.sizes))
 
     def refine(
