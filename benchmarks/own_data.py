@@ -53,7 +53,7 @@ def run_recipe(
         if not (folder / split / "results.json").exists():
             own = ["MODEL.WEIGHTS", folder, "DATASETS.TEST", name, "OUTPUT_DIR", folder / split]
             python("train_net.py", "--config-file", folder / "config.yaml", "--eval-only", *own)
-    return [folder / part / "predictions.json" for part in ("train", *dict(others))]
+    return [next((folder / part).glob("predictions_*.json")) for part in ("train", *dict(others))]
 
 
 def run_detr(data: Data, seed: int, folder: Path, minutes: float) -> list[Path]:
