@@ -75,13 +75,13 @@ def lessons(
     yield "none", base
     for count in (1, 5, None):
         folders = photo_folders(args.object_centric, rare, count, args.output / "photos")
-        yield f"{count or 'all'} photos", base.add_classes(folders)
+        yield f"photos: {count or 'all'}", base.add_classes(folders)
     detector = base
     for folder in folders:
         detector = detector.add_classes(folder)
-    yield "all photos, a class at a time", detector
+    yield "photos: all; one class at a time", detector
     (few := args.output / "few.json").write_text(json.dumps(few_annotated(file, rare, 5)))
-    yield "5 annotated images", base.add_classes((), few, args.images)
+    yield "annotated images: 5", base.add_classes((), few, args.images)
 
 
 @torch.no_grad()

@@ -41,6 +41,8 @@ from longtail.structures.classes import Category, Classes, numbered_after
 
 logger = logging.getLogger(__name__)
 
+_THRESHOLD_FACTOR, _ENOUGH_EXAMPLES = 0.5, 5  # chosen on RealTail's val
+
 
 @dataclass(frozen=True)
 class Lesson:
@@ -131,18 +133,27 @@ def fine_tuning_advice(checkpoint: str) -> str:
     )
 
 
-def thresholds_for(classes: Classes, known: dict[str, float]) -> dict[str, float]:
-    """A new class gets the typical threshold of the rarer half of those that have one."""
-    counts = {
-        n: count
-        for n, count in zip(classes.names, classes.instance_counts, strict=True)
-        if n in known
-    }
-    if not counts:
+def thresholds_for(
+    classes: Classes, known: dict[str, float], before: Sequence[float], after: Sequence[float]
+) -> dict[str, float]:
+    """From the `known` ones, and the numbers of examples that the classes had and now have.
+
+    An added class scores lower than one that training saw, and lower still with very few examples.
+    """
+
+    def share(examples: float) -> float:
+        return min(examples / _ENOUGH_EXAMPLES, 1)
+
+    boxed = zip(classes.instance_counts, classes.names, strict=True)
+    by_count = [known[name] for count, name in sorted(boxed) if count and name in known]
+    if not by_count:
         return {}
-    rarer = sorted(counts, key=counts.__getitem__)[: (len(counts) + 1) // 2]
-    typical = median(known[name] for name in rarer)
-    return {name: known.get(name, typical) for name in classes.names}
+    fresh = _THRESHOLD_FACTOR * median(by_count[: (len(by_count) + 1) // 2])
+    thresholds, had = dict(known), [*before, *[0] * (len(after) - len(before))]
+    for name, old, new in zip(classes.names, had, after, strict=True):
+        if new > old:
+            thresholds[name] = round((known[name] / share(old) if old else fresh) * share(new), 4)
+    return thresholds
 
 
 def _annotated_categories(dataset: Dataset, known: Sequence[Category]) -> list[Category]:

@@ -84,7 +84,8 @@ class Detector:
         with logging_to_terminal():
             lesson = Lesson.find(self.classes, *files)
             model = lesson.teach(self.model, self.cfg, self.classes)
-        thresholds = thresholds_for(lesson.classes, self.thresholds)
+        counts = (each.classifier.shape_counts.tolist() for each in (self.model, model))
+        thresholds = thresholds_for(lesson.classes, self.thresholds, *counts)
         return replace(self, model=model, classes=lesson.classes, thresholds=thresholds)
 
     def save(self, folder: FilePath) -> Path:

@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 import torch
-from helpers import read_json, run_decoupled, write_json
+from helpers import CLASSES, read_json, run_decoupled, write_json
 
 from longtail import Detector
 from longtail.cli import main
 from longtail.errors import UserError
+from longtail.inference.adding import thresholds_for
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -87,6 +88,13 @@ def test_it_names_stray_examples_and_classes_that_are_one(decoupled_run, data, p
     warnings = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line]
     assert any("red disc and tomato cannot be told apart" in line for line in warnings)
     assert any("more like green square" in line and "stray.jpg" in line for line in warnings)
+
+
+def test_a_new_threshold_rises_with_the_first_few_examples():
+    known = {"a": 0.5, "b": 0.5, "c": 0.4, "d": 0.2, "e": 0.3}
+    first = thresholds_for(CLASSES, known, [9] * 5, [20, 9, 9, 9, 9, 1])
+    assert first == known | {"f": 0.03}
+    assert thresholds_for(CLASSES, first, [9] * 5 + [1], [9] * 5 + [30]) == known | {"f": 0.15}
 
 
 def test_bad_input_is_named(decoupled_run, tmp_path):

@@ -15,6 +15,7 @@ from longtail.modeling.decoupled.examples import BACKGROUND, Examples
 _FOLDS = 3
 _MAX_HELD_OUT = 4000  # rows of a fold
 _FEWEST_OBJECTS = 10  # a class with fewer weighs as if it had so many
+_HEAD_START = 150  # objects; it makes up for a class that the localiser was not trained on
 _PER_CLASS = ("object_counts", "shape_sums", "shape_counts", "shape_weight", "shape_bias")
 
 
@@ -85,7 +86,7 @@ class ExampleClassifier(nn.Module):
     def learn(self, examples: Examples) -> None:
         """From more examples. The result does not depend on the order in which they came."""
         counts = examples.labels[examples.is_object].bincount(minlength=self.num_classes)
-        self._add(examples.thinned(), counts)
+        self._add(examples.thinned(), counts + _HEAD_START * (self.object_counts.cpu() == 0))
 
     def _add(self, examples: Examples, object_counts: Tensor) -> None:
         device, objects = self.mix.device, examples.only(examples.labels != BACKGROUND)
