@@ -36,6 +36,12 @@ def test_it_trusts_the_head_that_tells_the_classes_apart():
         assert chances(classifier, tested).argmax(1).equal(tested.labels)
 
 
+def test_a_class_of_one_example_is_not_drowned_by_its_own_noise():
+    classifier = fitted(3, examples_of([0, 1] * 600, 0.0, 2.0))
+    classifier.learn(examples_of([2], 0.0, 2.0))
+    assert (chances(classifier, examples_of([2] * 10, 0.0, 2.0)).argmax(1) == 2).all()
+
+
 def test_the_background_and_a_class_with_no_examples_get_no_score():
     classifier = fitted(3, examples_of([0, 1, BACKGROUND] * 20))
     found = chances(classifier, examples_of([0, BACKGROUND]))

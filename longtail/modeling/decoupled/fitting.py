@@ -14,6 +14,7 @@ _PENALTY = 1e-3
 _BACKGROUND_WEIGHT = 0.3  # of all classes' together
 _MEAN_NORM = 10
 _SHRINKAGE = 0.3
+_ENOUGH_ROWS = 5
 
 
 class Linear(NamedTuple):
@@ -79,7 +80,12 @@ def discriminant(sums: Tensor, counts: Tensor, precision: Tensor) -> Linear:
     """Linear discriminant analysis with equal priors, from `class_sums`."""
     means = sums / counts.clamp(min=1)[:, None]
     weight = means @ precision
-    return Linear(weight, -0.5 * (weight * means).sum(1))
+    # The mean of very few rows is so noisy that it is far from everything. This takes that
+    # expected distance off, down to what a class of a few more rows has.
+    ridge = torch.linalg.inv(precision).diagonal().mean() * _SHRINKAGE / (1 + _SHRINKAGE)
+    noise = len(precision) - ridge * precision.trace()
+    excess = noise * (1 / counts.clamp(1, _ENOUGH_ROWS) - 1 / _ENOUGH_ROWS)
+    return Linear(weight, -0.5 * ((weight * means).sum(1) - excess))
 
 
 def mixing_weights(logits: Tensor, labels: Tensor, is_possible: Tensor) -> Tensor:
