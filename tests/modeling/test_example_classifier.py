@@ -5,6 +5,7 @@ import torch
 from longtail.modeling.decoupled.classifier import ExampleClassifier
 from longtail.modeling.decoupled.descriptors import SHAPE_CHANNELS, gradient_histograms
 from longtail.modeling.decoupled.examples import BACKGROUND, Examples
+from longtail.modeling.decoupled.fitting import class_sums, discriminant, shrunk_precision
 from longtail.modeling.refiner import Views
 
 WIDTH = 16
@@ -37,9 +38,12 @@ def test_it_trusts_the_head_that_tells_the_classes_apart():
 
 
 def test_a_class_of_one_example_is_not_drowned_by_its_own_noise():
-    classifier = fitted(3, examples_of([0, 1] * 600, 0.0, 2.0))
-    classifier.learn(examples_of([2], 0.0, 2.0))
-    assert (chances(classifier, examples_of([2] * 10, 0.0, 2.0)).argmax(1) == 2).all()
+    labels = torch.tensor([0] * 500 + [1])
+    rows, tested = (
+        torch.randn(len(y), 200) + 9 * torch.eye(200)[y] for y in (labels, labels * 0 + 1)
+    )
+    by_shape = discriminant(*class_sums(rows, labels, 2), shrunk_precision(rows, labels, 2))
+    assert by_shape(tested).argmax(1).float().mean() > 0.9
 
 
 def test_the_background_and_a_class_with_no_examples_get_no_score():

@@ -99,7 +99,8 @@ class Refiner(RefinerNetwork):
 
     def once(self, views: Views, boxes: Tensor) -> Refined:
         """One pass, with the boxes cut to their images."""
-        parts = [self(views, some) for some in boxes.split(_BOXES_AT_ONCE, 1)]
+        pieces = [boxes] if torch.jit.is_tracing() else boxes.split(_BOXES_AT_ONCE, 1)
+        parts = [self(views, piece) for piece in pieces]
         fields: list[Any] = [
             None if own[0] is None else torch.cat(own, 1) for own in zip(*parts, strict=True)
         ]
