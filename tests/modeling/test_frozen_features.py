@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from longtail import ops
+from longtail.modeling.backbones.attention import fast_attention
 from longtail.modeling.backbones.feature_cache import FeatureCache, caching_features
 from longtail.modeling.backbones.frozen_vit import FrozenViT
 
@@ -26,6 +27,18 @@ def computed(monkeypatch, tmp_path):
     calls, compute = [], FrozenViT._tokens
     monkeypatch.setattr(FrozenViT, "_tokens", lambda *given: calls.append(1) or compute(*given))
     return calls
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True}, {"attn_mask": torch.arange(9)[None] < 4}, {"scale": 1.0}]
+)
+def test_attention_in_bf16_is_torchs(options):
+    inputs = torch.randn(3, 2, 4, 9, 16).bfloat16()
+    expected = F.scaled_dot_product_attention(*inputs.float(), **options)
+    with torch.autocast("cpu"), fast_attention(inputs), torch.profiler.profile() as profile:
+        found = F.scaled_dot_product_attention(*inputs, **options)
+    torch.testing.assert_close(found.float(), expected, atol=0.03, rtol=0)
+    assert any("scaled_dot" in event.name for event in profile.events()) == bool(options)
 
 
 def test_the_tokens_are_timms_whatever_the_padding_and_the_device(pixels):

@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from longtail.modeling.backbones.attention import fast_attention
 from longtail.modeling.backbones.feature_cache import active_cache
 from longtail.modeling.backbones.vit import embeddings, plain_vit
 from longtail.ops import cells_inside
 from longtail.ops.windows import cell_centres
 
 NUM_LAYERS = 3
-_VERSION = 1  # raise it when the tokens of the same weights and pixels change
+_VERSION = 2  # raise it when the tokens of the same weights and pixels change
 
 
 class FrozenViT(nn.Module):
@@ -68,8 +69,9 @@ class FrozenViT(nn.Module):
         prefix, outputs, mask = vit.num_prefix_tokens, [], None
         if inside is not None:
             mask = F.pad(inside.flatten(1), (prefix, 0), value=True)[:, None, None]
-        for block in vit.blocks:
-            outputs.append(x := block(x, attn_mask=mask))
+        with fast_attention(x):
+            for block in vit.blocks:
+                outputs.append(x := block(x, attn_mask=mask))
         tokens = torch.stack([vit.norm(outputs[layer])[:, prefix:] for layer in self.layers], 2)
         return tokens.reshape(count, height, width, NUM_LAYERS, self.width).half()
 

@@ -13,6 +13,7 @@ from detectron2.modeling import Backbone
 from torch import Tensor, nn
 
 from longtail.errors import UserError
+from longtail.modeling.backbones.attention import fast_attention
 from longtail.modeling.backbones.timm import STAGE_NAMES, timm_model
 
 STRIDE = 16
@@ -54,7 +55,8 @@ class ViTBackbone(Backbone):
         extra, grid = embeddings(vit)
         patches = patches + F.interpolate(grid, (height, width), mode="bicubic")
         tokens = torch.cat([extra.expand(count, -1, -1), patches.flatten(2).transpose(1, 2)], 1)
-        tokens = vit.norm(vit.blocks(vit.norm_pre(tokens)))[:, vit.num_prefix_tokens :]
+        with fast_attention(tokens):
+            tokens = vit.norm(vit.blocks(vit.norm_pre(tokens)))[:, vit.num_prefix_tokens :]
         last = tokens.reshape(count, height, width, -1).permute(0, 3, 1, 2)
         return {key: layer(last) for key, layer in self.rescale.items()}
 
