@@ -21,9 +21,9 @@ from longtail.data.object_centric import find_object_centric
 from longtail.evaluation.protocol import Protocol
 from longtail.evaluation.scoring import Scorer
 from longtail.evaluation.thresholds import Matches
+from longtail.feature_cache import caching_features
 from longtail.inference.postprocess import to_original
 from longtail.modeling import DecoupledDetector
-from longtail.modeling.backbones.feature_cache import caching_features
 from longtail.structures.batch import collate
 from longtail.structures.classes import Category
 from longtail.structures.predictions import Predictions

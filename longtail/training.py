@@ -23,7 +23,7 @@ from longtail.engine.eval_only import eval_only, evaluation_folder
 from longtail.engine.own_data import OwnData
 from longtail.engine.run import refuse_used_folder, run_stages
 from longtail.errors import UserError
-from longtail.modeling.backbones.feature_cache import caching_features
+from longtail.feature_cache import caching_features
 from longtail.report import check_report, write_report
 
 logger = logging.getLogger(__name__)

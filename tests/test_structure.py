@@ -12,7 +12,7 @@ PACKAGE = ROOT / "longtail"
 # Each may import only from those before it.
 ORDER = [
     *("errors", "names", "files", "garbage", "outputs", "console", "registry", "drawing"),
-    *("torch_private", "distributed"),
+    *("torch_private", "distributed", "feature_cache"),
     *("config", "ops", "structures", "data", "modeling", "evaluation", "acceleration"),
     *("checkpoint", "inference", "mosaicos", "check", "engine", "report", "export", "training"),
     *("doctor", "cli", "demo", "__main__", "__init__"),

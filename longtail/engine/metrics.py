@@ -7,42 +7,20 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import numpy as np
 import torch
 from detectron2.utils import comm
 from torch import Tensor
 
 from longtail.checkpoint.run_folder import METRICS
-from longtail.console import SECONDS_BETWEEN_LINES, duration
+from longtail.console import SECONDS_BETWEEN_LINES
 from longtail.distributed import summed_over_processes
+from longtail.engine.forecast import Forecast
 from longtail.engine.writers import Writers
 from longtail.errors import UserError
 from longtail.evaluation.scoring import HEADLINE, Scores
 from longtail.outputs import Outputs
 
 logger = logging.getLogger(__name__)
-
-
-class Forecast:
-    """Logs the expected training time once, as soon as a few steps have been timed."""
-
-    MAX_STEPS, MAX_SECONDS = 20, 10
-
-    def __init__(self, steps: int) -> None:
-        self.steps, self._ends, self._is_logged = steps, list[float](), False
-
-    def step_done(self) -> None:
-        if self._is_logged:
-            return
-        self._ends.append(time.monotonic())
-        # The first step loads and compiles, so timing starts when it ends.
-        durations = np.diff(self._ends)
-        if len(durations) and (
-            len(self._ends) >= min(self.MAX_STEPS, self.steps) or durations.sum() > self.MAX_SECONDS
-        ):
-            self._is_logged, left = True, self.steps - len(self._ends)
-            expected = duration(left * float(np.median(durations)))
-            logger.info(f"Expected time: {expected} for the {left:,} steps left, plus evaluation.")
 
 
 class MetricsWriter:
@@ -55,17 +33,18 @@ class MetricsWriter:
         folder: Path,
         first_step: int,
         length: int,
-        steps_after: int,
+        forecast: Forecast,
         take_metrics: Callable[[], dict[str, float]] = dict,
     ) -> None:
         self.outputs, self.writers, self.take_metrics = outputs, writers, take_metrics
         self.name, self.path = folder.name, folder / METRICS
-        self.length, self.steps_after = length, steps_after
+        self.length, self._forecast = length, forecast
+        self.steps_after = forecast.steps - (length - first_step)
         self._sums: Tensor | None = None
         self._names: list[str] = []
         self._count, self._pace = 0, 0.0
-        self._since, self._logged = time.monotonic(), -math.inf
-        self._forecast = Forecast(length - first_step + steps_after)
+        self._logged = -math.inf
+        self.restart_clock()
         self._events = None
         if comm.is_main_process():
             from torch.utils.tensorboard import SummaryWriter
@@ -99,8 +78,10 @@ class MetricsWriter:
                 "SOLVER.BASE_LR or set SOLVER.CLIP_GRADIENTS. Its checkpoints are from before."
             )
         pace = (now - self._since) / self._count
-        self._pace = 0.7 * self._pace + 0.3 * pace if self._pace else pace
-        self._sums, self._count, self._since = None, 0, now
+        steady = (self._forecast.clock() - self._steady_since) / self._count
+        self._pace = 0.7 * self._pace + 0.3 * steady if self._pace else steady
+        self._sums, self._count = None, 0
+        self.restart_clock()
         extras = self.take_metrics()
         self.write(step, {"total_loss": total, **losses, "lr": rate, "time": pace, **extras})
 
@@ -110,10 +91,13 @@ class MetricsWriter:
             parts = " ".join(
                 f"{name.removeprefix('loss_')} {value:.3f}" for name, value in losses.items()
             )
+            stage, run = (
+                self._forecast.time_for(steps, self._pace)
+                for steps in (left, left + self.steps_after)
+            )
             logger.info(
                 f"{self.name} {step + 1:,}/{self.length:,}  loss {total:.3f} ({parts})  "
-                f"lr {rate:.2g}  {pace:.3f} s/step  left: stage {duration(left * self._pace)}, "
-                f"run {duration((left + self.steps_after) * self._pace)}"
+                f"lr {rate:.2g}  {pace:.3f} s/step  left: stage {stage}, run {run}"
             )
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
@@ -143,7 +127,7 @@ class MetricsWriter:
 
     def restart_clock(self) -> None:
         """Keeps time that was not spent training out of the estimate."""
-        self._since = time.monotonic()
+        self._since, self._steady_since = time.monotonic(), self._forecast.clock()
 
     def close(self) -> None:
         if self._events:

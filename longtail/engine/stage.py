@@ -24,6 +24,7 @@ from longtail.config import apply_overrides, editable_copy
 from longtail.engine.best import BestCheckpoint
 from longtail.engine.evaluator import Evaluator
 from longtail.engine.fitting import Fitting
+from longtail.engine.forecast import Forecast
 from longtail.engine.loop import seed_torch, train_stage
 from longtail.engine.metrics import MetricsWriter
 from longtail.engine.optimizer import Schedule
@@ -163,16 +164,18 @@ class StageRun:
         def test(taken: int) -> None:
             metrics.write_scores(taken - 1, self._evaluate(model, taken).results)
 
+        steps_left = self.length - first + steps_after
+        forecast = Forecast(steps_left, self.batches.num_images, cfg.SOLVER.IMS_PER_BATCH)
         metrics = MetricsWriter(
             self.outputs,
             self.writers,
             self.folder,
             first,
             self.length,
-            steps_after,
+            forecast,
             model.take_metrics,
         )
-        with closing(metrics), training_step(cfg, model, self.length - first + steps_after) as step:
+        with closing(metrics), training_step(cfg, model, steps_left) as step:
             if checkpoint:
                 step.optimizer.load_state_dict(checkpoint)
                 is_due = cfg.TEST.EVAL_PERIOD and first % cfg.TEST.EVAL_PERIOD == 0
@@ -215,7 +218,7 @@ class StageRun:
         evaluation = self._evaluate(model, self.length)
         if comm.is_main_process():
             metrics = MetricsWriter(
-                self.outputs, self.writers, self.folder, self.length, self.length, 0
+                self.outputs, self.writers, self.folder, self.length, self.length, Forecast()
             )
             with closing(metrics):
                 metrics.write_scores(self.length - 1, evaluation.results)

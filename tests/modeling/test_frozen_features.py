@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from longtail import ops
+from longtail.feature_cache import FeatureCache, caching_features
 from longtail.modeling.backbones.attention import fast_attention
-from longtail.modeling.backbones.feature_cache import FeatureCache, caching_features
 from longtail.modeling.backbones.frozen_vit import FrozenViT
 
 SIZES = torch.tensor([[48, 80], [200, 33]])
@@ -100,6 +100,16 @@ def test_a_full_cache_drops_what_earlier_runs_used_and_then_stops_growing(tmp_pa
     for age, key in enumerate("cba"):
         os.utime(tmp_path / f"{key}.npz", (age, age))
     assert fill("f") == list("abf")
+
+
+@pytest.mark.parametrize(("room", "computed"), [(10**9, 96), (500_000, 48 + 500)])
+def test_the_time_to_come_counts_once_what_will_be_kept(room, computed, tmp_path):
+    cache = FeatureCache(tmp_path, max_bytes=room)
+    assert cache.seconds_to_come(images=100, draws=1000) == 0
+    for key in "abcdab":
+        cache.get(key, lambda: torch.ones(2500))
+    each = cache.seconds_computing / 4
+    assert cache.seconds_to_come(images=100, draws=1000) == pytest.approx(computed * each)
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):

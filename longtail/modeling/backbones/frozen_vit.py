@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from longtail.feature_cache import active_cache
 from longtail.modeling.backbones.attention import fast_attention
-from longtail.modeling.backbones.feature_cache import active_cache
 from longtail.modeling.backbones.vit import embeddings, plain_vit
 from longtail.ops import cells_inside
 from longtail.ops.windows import cell_centres

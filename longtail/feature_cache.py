@@ -31,17 +31,20 @@ class FeatureCache:
     def __init__(self, folder: Path, max_bytes: int = MAX_BYTES) -> None:
         self.folder, self.max_bytes = folder, max_bytes
         self._opened = time.time()
-        self._room = 0
-        self._is_full = self._has_missed = False
+        self.seconds_computing = 0.0
+        self._misses = self._bytes_computed = self._room = 0
+        self._limit, self._is_full = max_bytes, False
+        self._seen: set[str] = set()
 
     def get(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
         path = self.folder / f"{key}.npz"
+        self._seen.add(key)
         # An entry that is absent, or that fails its checksum, is computed again.
         with suppress(OSError, EOFError, ValueError, KeyError, BadZipFile), np.load(path) as saved:
             features = torch.from_numpy(saved["features"])
             os.utime(path)
             return features
-        features = compute()
+        start, features = time.monotonic(), compute()
         try:
             if self._reserve(features.nbytes):
                 with atomic_write(path) as file:
@@ -50,12 +53,23 @@ class FeatureCache:
             pass
         except OSError as error:
             logger.warning(f"Cannot cache features in {self.folder} ({error}), which is slower.")
-            self._is_full = True
+            self._is_full, self._limit = True, 0
+        self.seconds_computing += time.monotonic() - start
+        self._misses += 1
+        self._bytes_computed += features.nbytes
         return features
 
+    def seconds_to_come(self, images: float, draws: float) -> float:
+        """What it will spend computing, while a set of `images` is drawn from so often."""
+        if not self._misses:
+            return 0
+        kept = min(self._limit / (images * self._bytes_computed / self._misses), 1)
+        unseen = min(max(images - len(self._seen), 0), draws)
+        absent = unseen * min(self._misses / len(self._seen), 1)
+        return (kept * absent + (1 - kept) * draws) * self.seconds_computing / self._misses
+
     def _reserve(self, size: int) -> bool:
-        if not self._has_missed:
-            self._has_missed = True
+        if not self._misses:
             logger.info(f"Caching features in {self.folder}. An image is slow only the first time.")
         if self._room < size and not self._is_full:
             self._room = self._make_room(size)
@@ -71,7 +85,7 @@ class FeatureCache:
         stats = [(entry.stat(), entry.path) for entry in os.scandir(self.folder)]
         used = sum(stat.st_size for stat, _ in stats)
         free = shutil.disk_usage(self.folder).free
-        limit = min(self.max_bytes, int((used + free) * MAX_SHARE_OF_DISK))
+        self._limit = limit = min(self.max_bytes, int((used + free) * MAX_SHARE_OF_DISK))
         wanted = max(size, limit // 100)
         for stat, path in sorted(stats, key=lambda entry: entry[0].st_mtime):
             if used + wanted <= limit or stat.st_mtime >= self._opened:
