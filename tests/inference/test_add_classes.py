@@ -118,3 +118,15 @@ def test_an_rcnn_is_refused_with_a_command_that_works(smoke_run, shapes, tmp_pat
     main([*command[1:], "OUTPUT_DIR", str(tmp_path), "STAGES", "{}", "SOLVER.MAX_ITER", "1"])
     assert "Training on cpu" in capsys.readouterr().err
     assert Detector.load(tmp_path).class_names == Detector.load(smoke_run).class_names
+
+
+def test_pseudo_labels_are_made_again_when_only_the_classifier_has_changed(
+    decoupled_run, photos, tmp_path
+):
+    discs, labels = photos("discs", {"red disc": "red disc"}), tmp_path / "labels.json"
+    taught, jobs = Detector.load(decoupled_run).add_classes(discs).save(tmp_path / "taught"), []
+    for checkpoint in (decoupled_run, taught):
+        options = ["--output", labels, "PSEUDO_LABELS.THRESHOLD", 0.01]
+        main(list(map(str, ["pseudo-label", checkpoint, discs, *options])))
+        jobs.append(read_json(labels)["info"]["job"])
+    assert jobs[0] != jobs[1] and read_json(labels)["annotations"]

@@ -16,6 +16,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 from torchvision.ops import nms
 
+from longtail.checkpoint.digests import digest_of_weights
 from longtail.config import as_dict
 from longtail.console import Progress
 from longtail.data.coco_file import CocoFile, read_header
@@ -25,7 +26,7 @@ from longtail.data.records import read_json
 from longtail.errors import UserError
 from longtail.files import atomic_write
 from longtail.inference.streaming import detect_stream, load_files
-from longtail.modeling import DetectionModel
+from longtail.modeling import DecoupledDetector, DetectionModel
 from longtail.mosaicos.pseudo_labels.classifier import train_classifier
 from longtail.mosaicos.pseudo_labels.lore import Lore
 from longtail.outputs import Outputs
@@ -172,6 +173,9 @@ def _fingerprint(model: DetectionModel, cfg: CfgNode, images: ObjectCentric, met
     digest = hashlib.sha256(repr(settings).encode() + images.paths.tobytes())
     for value in model.parameters():
         digest.update(value.detach().cpu().numpy().tobytes())
+    if isinstance(model, DecoupledDetector):  # whose classifier has no parameters
+        own = cfg.INPUT.MAX_SIZE_TEST, digest_of_weights(model.classifier.state_dict())
+        digest.update(repr(own).encode())
     return digest.hexdigest()[:16]
 
 
