@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--count", type=at_least(1), help="default: enough to use each image once")
     add("--grid", type=at_least(1), nargs=2, default=(2, 2), metavar=("ROWS", "COLUMNS"))
     add("--same-class", action="store_true", help="make each mosaic of one class")
-    add("--boxes", choices=FIXED_BOXES, default="fixed", help="six boxes a image, or one")
+    add("--boxes", choices=FIXED_BOXES, default="fixed", help="six boxes an image, or one")
     add("--crop", type=float, default=0.8, help="the side of the five smaller boxes (%(default)s)")
     add("--size", type=at_least(0), default=0, help="the short side; default: enlarge no image")
     add("--seed", type=at_least(0), default=0)

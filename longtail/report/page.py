@@ -37,9 +37,10 @@ class Section:
             with self._optional("The gallery"):
                 self.galleries |= gallery.mistakes(self.analysis)
         object_centric = None
-        if run.mosaic_stage:
-            with self._optional("The sample of mosaics"), run.where_it_ran():
-                object_centric = run.object_centric()
+        part = "The sample of mosaics" if run.mosaic_stage else "The count of object-centric images"
+        with self._optional(part), run.where_it_ran():
+            object_centric = run.object_centric()
+            if run.mosaic_stage:
                 mosaics = gallery.sample_mosaics(run, object_centric)
                 self.galleries["Mosaics and their boxes"] = mosaics
         self.findings = list(findings(run, self.analysis))

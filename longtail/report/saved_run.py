@@ -16,6 +16,7 @@ from longtail.config import Stage, from_dict, stages_of
 from longtail.data.datasets import count_classes, open_annotations
 from longtail.data.object_centric import ObjectCentric, find_object_centric
 from longtail.data.store import Store
+from longtail.engine.run_data import uses_object_centric
 from longtail.errors import UserError
 from longtail.evaluation.errors import Errors, classify_errors
 from longtail.evaluation.matching import build_task
@@ -145,7 +146,9 @@ class SavedRun:
         return next((stage for stage in self.stages if stage.cfg.INPUT.MOSAIC.SHARE), None)
 
     def object_centric(self) -> ObjectCentric | None:
-        if not (self.mosaic_stage and (data := self.mosaic_stage.cfg.DATASETS).OBJECT_CENTRIC):
+        """Those that a stage made mosaics of, or showed one by one."""
+        users = (cfg for _, cfg in self.stages if uses_object_centric(cfg))
+        if not ((cfg := next(users, None)) and (data := cfg.DATASETS).OBJECT_CENTRIC):
             return None
         roots, exclude = data.OBJECT_CENTRIC, data.OBJECT_CENTRIC_EXCLUDE
         return find_object_centric(roots, self.classes.categories, exclude)

@@ -1,5 +1,6 @@
 """Runs of own_data, on a tiny backbone."""
 
+import csv
 import json
 import shutil
 import subprocess
@@ -29,6 +30,7 @@ from longtail.engine.muon import orthogonalized
 from longtail.errors import UserError
 from longtail.export import export, onnx
 from longtail.export.check import assert_agrees, check_image, detect_with_source
+from longtail.report import write_report
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -46,6 +48,12 @@ def test_it_learns_and_evaluates_the_same_from_its_checkpoint(decoupled_run, tmp
     settings = {"MODEL.WEIGHTS": decoupled_run, "INPUT.MAX_SIZE_TEST": "auto"}
     run_decoupled(decoupled_run.parent / "data", tmp_path, settings, "--eval-only")
     assert scores_of(tmp_path) == scores
+
+
+def test_its_report_counts_the_object_centric_images(decoupled_run, tmp_path):
+    write_report([decoupled_run], tmp_path / "report.html")
+    rows = list(csv.DictReader((tmp_path / "report.csv").read_text("utf-8-sig").splitlines()))
+    assert {row["object-centric images"] for row in rows} == {"6"}
 
 
 def test_resuming_is_exact_with_a_cold_cache_and_evaluations_between(shapes, tmp_path, monkeypatch):
