@@ -1,1 +1,0 @@
-_BASE_: [best_short.yaml, ../../../parts/refine.yaml]

@@ -1,0 +1,1 @@
+_BASE_: [best.yaml, ../../parts/refine.yaml]
