@@ -14,10 +14,10 @@ logger = logging.getLogger(__name__)
 _KEYS = ("MAX_SIZE_TRAIN", "MAX_SIZE_TEST", "OBJECT_CENTRIC_SIZE")
 _TOKEN = 14  # pixels
 _GOOD, _NEEDED = 28, 20  # pixels, that three objects in four should measure
-_MOST_ENLARGED, _SHORTEST = 7 / 6, 16 * _TOKEN
-# The tokens of an image. A CPU goes beyond the cheap number only for very small objects.
-_CHEAP_ON_CPU, _MOST_ON_CPU, _MOST_ON_GPU = 768, 2400, 4096
-_ALL_IMAGES_ON_CPU = 1_100_000
+_MOST_ENLARGED, _SHORTEST = 1.5, 16 * _TOKEN
+# The tokens of an image. A CPU goes beyond the usual number only for very small objects.
+_FEWEST_ON_CPU, _USUAL_ON_CPU, _MOST_ON_CPU, _MOST_ON_GPU = 768, 1200, 2400, 4096
+_ALL_IMAGES_ON_CPU = 1_700_000
 
 
 def adopt_sizes(cfg: CfgNode, config: Mapping[str, Any]) -> None:
@@ -53,8 +53,8 @@ def _longest_side(sizes: np.ndarray, small: float, on_gpu: bool) -> int:
 
     affordable = side_for(_MOST_ON_GPU)
     if not on_gpu:
-        most = side_for(min(_ALL_IMAGES_ON_CPU / len(sizes), _MOST_ON_CPU))
-        affordable = max(side_for(_CHEAP_ON_CPU), min(_NEEDED / small, most))
+        most = side_for(np.clip(_ALL_IMAGES_ON_CPU / len(sizes), _FEWEST_ON_CPU, _MOST_ON_CPU))
+        affordable = min(max(side_for(_USUAL_ON_CPU), _NEEDED / small), most)
     useful = min(_GOOD / small, _MOST_ENLARGED * np.median(sizes.max(1)))
     return _whole_tokens(max(min(useful, affordable), _SHORTEST))
 
