@@ -129,9 +129,9 @@ def test_boxes_alone_fine_tune_it_and_a_broken_image_is_skipped(decoupled_run, s
 @pytest.mark.parametrize(
     ("images", "size", "objects", "on_gpu", "side"),
     [
-        (1400, (288, 384), 10, False, 448),  # enlarged by a sixth, and no more
+        (400, (288, 384), 10, False, 574),  # enlarged by a half, and no more
         (1400, (3000, 4000), 900, False, 224),  # large objects need few pixels
-        (400, (3000, 4000), 200, False, 448),  # what is cheap suffices
+        (400, (3000, 4000), 160, False, 560),  # the usual number of tokens suffices
         (400, (3000, 4000), 30, False, 798),
         (9000, (3000, 4000), 30, False, 448),  # too many images for that
         (9000, (3000, 4000), 30, True, 1036),
