@@ -16,6 +16,7 @@ from transformers import DetrForObjectDetection, DetrImageProcessor
 
 from longtail.data.datasets import Dataset, load_dataset, object_labels
 from longtail.data.sources import Scenes
+from longtail.torch_private import has_bf16_instructions
 
 WEIGHTS, BATCH, LONGEST = "facebook/detr-resnet-50", 2, 640
 
@@ -104,6 +105,11 @@ def main() -> None:
         use_pretrained_backbone=False,
         ignore_mismatched_sizes=True,
     )
+    # As own_data does. The heads stay in float32, where boxes are exact.
+    model.model.forward = torch.autocast("cpu", enabled=has_bf16_instructions())(
+        model.model.forward
+    )
+    model.to(memory_format=torch.channels_last)
     steps = train(model.train(), processor, dataset, 60 * args.minutes, args.seed)
     for number, name in enumerate(args.tests):
         results = predict(model.eval(), processor, load_dataset(name, args.images), names)
