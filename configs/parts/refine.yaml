@@ -1,2 +1,2 @@
-# A class-agnostic refiner after the box head. Masks are drawn in the refined boxes. Its gain is unmeasured.
+# A class-agnostic refiner after the box head. Masks are drawn in the refined boxes.
 MODEL.REFINER.ENABLED: True
