@@ -77,6 +77,8 @@ def _remedy(run: SavedRun, verdict: Verdict) -> str:
             return "Most is lost in classifying. Give DATASETS.OBJECT_CENTRIC some images."
         return "Most is lost in classifying. Try parts/dinov2_s, or more object-centric images."
     if verdict == Verdict.LOOSE_BOX:
+        if not cfg.MODEL.REFINER.ENABLED:
+            return "Most is lost to loose boxes. Add parts/refine to the config's _BASE_."
         sharing = head.SHARING
         if not (sharing.ALPHA or sharing.GROUP_BY or sharing.MERGE or head.CLS_AGNOSTIC_BBOX_REG):
             return "Most is lost to loose boxes. Add parts/cab to the config's _BASE_."
