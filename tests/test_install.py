@@ -20,4 +20,4 @@ def test_the_wheel_runs_a_recipe_by_name_outside_the_checkout(shapes, tmp_path, 
     path = os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
     subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": path})
     assert (tmp_path / "run" / "report.html").exists()
-    assert (tmp_path / "site" / "longtail" / "mosaicos" / "wordnet_senses.txt").exists()
+    assert (tmp_path / "site" / "longtail" / "data" / "wordnet_senses.txt").exists()

@@ -68,7 +68,7 @@ def checkpoint_of(settings, folder):
 
 
 def assert_agrees_at_another_size(source, module, folder):
-    detector = Detector.load(source, ["MODEL.DEVICE", "cpu"])
+    detector = Detector.load(source, ["MODEL.DEVICE", "cpu", "FAST_PATH", False])  # float32
     picture = check_image(
         detector.cfg, np.random.default_rng(1).integers(0, 255, (240, 100, 3), np.uint8)
     )

@@ -55,6 +55,8 @@ RETINANET = {
     "MODEL.BACKBONE.NAME": "build_retinanet_resnet_fpn_backbone",
     "MODEL.MASK_ON": False,
     "MODEL.ANCHOR_GENERATOR.SIZES": [[8], [16], [32], [64], [128]],
+    # In bf16, oneDNN gives a strided convolution of a map one cell wide a random weight gradient.
+    "INPUT": {"MIN_SIZE_TRAIN": [96, 128], "MAX_SIZE_TRAIN": 192},
     "MODEL.RETINANET": {"NUM_CONVS": 1, "SCORE_THRESH_TEST": 0, "TOPK_CANDIDATES_TEST": 20},
     "MODEL.ROI_BOX_HEAD.SHARING.ALPHA": 0,
 }

@@ -49,7 +49,7 @@ def run_project(shapes, folder, bases, settings):
 
 def test_simcal_calibrates_a_copy_of_the_head_and_nothing_else(shapes, tmp_path):
     short = {"STAGES.mosaic": False, "STAGES.scenes": False}
-    short["STAGES.calibration.SOLVER"] = {"MAX_ITER": 2, "IMS_PER_BATCH": 2}
+    short["STAGES.calibration.SOLVER"] = {"MAX_ITER": 2, "IMS_PER_BATCH": 2, "BASE_LR": 0.001}
     run = run_project(shapes, tmp_path, ["smoke", PROJECTS / "simcal/simcal.yaml"], short)
     base, final = weights_of(run / "base"), weights_of(run)
     assert all(final[key].equal(base[key]) for key in base)
